@@ -1,0 +1,1 @@
+"""Requests in flight: scheduling, running, and the threads around them."""

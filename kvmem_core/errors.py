@@ -1,0 +1,46 @@
+"""Every error that kvmem raises.
+
+KVMemError
+├── InvalidRequestError
+│   └── ContextLengthError
+├── UnsupportedModelError
+├── CapacityError
+├── StorageError
+└── EngineClosedError
+"""
+
+
+class KVMemError(Exception):
+    """Raised as itself when the model fails in the middle of a request."""
+
+
+class InvalidRequestError(KVMemError, ValueError):
+    """A message, an option or a setting is wrong. No work was done."""
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt leaves no room for a reply in the model's context."""
+
+
+class UnsupportedModelError(KVMemError):
+    """The model cannot be found or loaded, or kvmem cannot run it correctly."""
+
+
+class CapacityError(KVMemError):
+    """The request can never fit the memory budget, or the queue is full."""
+
+
+class StorageError(KVMemError):
+    """The cache folder or a file cannot be used as asked."""
+
+
+class EngineClosedError(KVMemError):
+    """The engine was closed, or its worker has died."""
+
+
+class UnknownAgentError(InvalidRequestError):
+    """Not exported: it lets the server answer 404."""
+
+
+class QueueFullError(CapacityError):
+    """Not exported: it lets the server answer 429, since a later try may succeed."""

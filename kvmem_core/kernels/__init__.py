@@ -1,0 +1,1 @@
+"""Attention over pages, once for each kind of device."""

@@ -1,0 +1,1 @@
+"""mlx-lm: loading a model, owning its attention, and sampling from it."""

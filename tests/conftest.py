@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+# Set before any framework is imported: tests reach loopback only.
+os.environ.update(
+    ANONYMIZED_TELEMETRY="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    CREWAI_DISABLE_TELEMETRY="true",
+    CREWAI_DISABLE_VERSION_CHECK="true",
+    CREWAI_TRACING_ENABLED="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    LANGSMITH_TRACING="false",
+    OTEL_SDK_DISABLED="true",
+)
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    """No test touches the user's own cache."""
+    os.environ["KVMEM_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-cache"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a real model, downloaded on first use."""
+    from kvmem_core.model.files import locate
+
+    return str(locate(SMOL))
