@@ -81,9 +81,13 @@ class GroupSpec:
     def first_page(self, position: int) -> int:
         return self.first_position(position) // PAGE
 
+    def oldest_page(self, position: int) -> int:
+        """The first page worth keeping: enough to start again where this page starts."""
+        return self.first_page(position - position % PAGE)
+
     def bytes_at(self, tokens: int) -> int:
         """Memory held by a sequence of this length, between steps."""
-        first, full = self.first_page(tokens), tokens // PAGE
+        first, full = self.oldest_page(tokens), tokens // PAGE
         packed = max(0, full - max(first, 1)) if self.bits < 16 else 0
         exact = full - first - packed + bool(tokens % PAGE)
         return packed * self.packed_bytes + exact * self.exact_bytes
@@ -97,6 +101,11 @@ class CacheSpec:
     @property
     def state_bytes(self) -> int:
         return sum(field.nbytes for field in self.state)
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a sequence can resume at any page. Otherwise it needs a checkpoint."""
+        return not self.state and not any(group.window for group in self.groups)
 
     def bytes_at(self, tokens: int) -> int:
         return sum(group.bytes_at(tokens) for group in self.groups) + self.state_bytes

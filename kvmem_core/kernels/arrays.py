@@ -45,11 +45,11 @@ class ArrayStorage:
             self.arrays[index] = new
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        index = mx.array(sources)
+        index = mx.array(list(sources))
         self._put(targets, [array[index] for array in self.arrays])
 
     def read(self, slots: Sequence[int]) -> Rows:
-        index = mx.array(slots)
+        index = mx.array(list(slots))
         return np.array(mx.concatenate([to_bytes(a[index]) for a in self.arrays], axis=1))
 
     def write(self, slots: Sequence[int], rows: Rows) -> None:
@@ -58,7 +58,7 @@ class ArrayStorage:
     def _put(self, slots: Sequence[int], parts: list[mx.array]) -> None:
         # A pool that an unfinished operation still reads would be copied, not written in place.
         mx.eval(parts)
-        index = mx.array(slots)
+        index = mx.array(list(slots))
         for array, part in zip(self.arrays, parts, strict=True):
             array[index] = part
         mx.eval(self.arrays)

@@ -28,7 +28,7 @@ class PortableKernels:
         return _Pass(self, spans)
 
     def seal(self, exact: Sequence[int], packed: Sequence[int]) -> None:
-        sources, targets = mx.array(exact), mx.array(packed)
+        sources, targets = mx.array(list(exact)), mx.array(list(packed))
         for layer in range(self.spec.layers):
             fields = codec.pack(self.spec, [array[sources] for array in self.exact.layer(layer)])
             for array, field in zip(self.packed.layer(layer), fields, strict=True):

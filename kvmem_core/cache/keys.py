@@ -1,0 +1,98 @@
+"""Naming cached data by the tokens that produced it.
+
+An id stands for a whole prefix. A key is an id and one more byte, its *part*: the index of a
+group of layers, or `STATE`. It names that group's page which ends where the prefix ends, or the
+recurrent state there.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvmem_core.cache.spec import PAGE, CacheSpec
+
+Tokens = NDArray[np.int32]
+Entries = dict[bytes, int]  # key -> the position where its prefix ends
+
+STATE = 255
+ID_BYTES = 20
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=ID_BYTES).digest()
+
+
+def root_id(tag: str, namespace: str, salt: str) -> bytes:
+    return _digest(json.dumps([tag, namespace, salt]).encode())
+
+
+def key_of(prefix_id: bytes, part: int) -> bytes:
+    return prefix_id + bytes([part])
+
+
+def part_of(key: bytes) -> int:
+    return key[-1]
+
+
+def is_page(key: bytes, end: int) -> bool:
+    """Full pages outlive their turn. Partial pages and states are soon replaced."""
+    return part_of(key) != STATE and end % PAGE == 0
+
+
+def common_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    different = np.flatnonzero(a[:length] != b[:length])
+    return int(different[0]) if len(different) else length
+
+
+class Chain:
+    """A growing run of tokens, and the ids of its prefixes."""
+
+    def __init__(self, root: bytes, tokens: Tokens) -> None:
+        self._buffer = np.array(tokens, "<i4")
+        self._length = len(tokens)
+        self._ids = [root]  # of the prefixes that end on a page boundary
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._buffer[: self._length]
+
+    def append(self, token: int) -> None:
+        if self._length == len(self._buffer):
+            self._buffer = np.concatenate([self._buffer, np.zeros(16 * PAGE, "<i4")])
+        self._buffer[self._length] = token
+        self._length += 1
+
+    def id_at(self, end: int) -> bytes:
+        page, rest = divmod(end, PAGE)
+        while len(self._ids) <= page:
+            start = (len(self._ids) - 1) * PAGE
+            self._ids.append(_digest(self._ids[-1] + self._buffer[start : start + PAGE].tobytes()))
+        return self.id_after(page, self._buffer[end - rest : end]) if rest else self._ids[page]
+
+    def id_after(self, pages: int, tokens: Tokens) -> bytes:
+        """The id of this chain's first pages followed by up to a page of other tokens."""
+        return _digest(self.id_at(pages * PAGE) + tokens.astype("<i4").tobytes())
+
+    def key(self, part: int, end: int) -> bytes:
+        return key_of(self.id_at(end), part)
+
+    def full_pages(self, spec: CacheSpec, position: int) -> Entries:
+        """The full pages that a sequence at `position` holds."""
+        return {
+            self.key(part, end): end
+            for part, group in enumerate(spec.groups)
+            for end in range((group.oldest_page(position) + 1) * PAGE, position + 1, PAGE)
+        }
+
+    def entries(self, spec: CacheSpec, position: int) -> Entries:
+        """Everything that it takes to resume at `position`."""
+        parts = list(range(len(spec.groups))) if position % PAGE else []
+        parts += [STATE] if spec.state and position else []
+        rest = {self.key(part, position): position for part in parts}
+        return self.full_pages(spec, position) | rest

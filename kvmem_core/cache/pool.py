@@ -1,0 +1,146 @@
+"""Pages in memory: who holds them, where they sit, and how much room they take."""
+
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from kvmem_core.cache.storage import Storage
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    """Mutable and private until it gets a key. A recurrent state counts as a page too."""
+
+    pool: "Pool"
+    slot: int
+    refs: int = 1
+    key: bytes | None = None
+    status: Literal["ready", "loading", "failed"] = "ready"
+    saved: bool = False  # the store has, or had, these very bytes under the key
+
+
+class Pool:
+    """Hands out the slots of one storage, lowest first, so that its top empties."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.page_bytes = storage.row_bytes
+        self.capacity = 0
+        self.pages: dict[int, Page] = {}
+        self._free: list[int] = []
+
+    @property
+    def spare(self) -> int:
+        return len(self._free)
+
+    def take(self) -> Page:
+        page = Page(self, heapq.heappop(self._free))
+        self.pages[page.slot] = page
+        return page
+
+    def give_back(self, page: Page) -> None:
+        del self.pages[page.slot]
+        heapq.heappush(self._free, page.slot)
+
+    def resize(self, capacity: int) -> None:
+        """Pages above the new capacity move down."""
+        if capacity == self.capacity:
+            return
+        movers = [page for slot, page in self.pages.items() if slot >= capacity]
+        if movers:
+            targets = heapq.nsmallest(len(movers), self._free)
+            self.storage.copy([page.slot for page in movers], targets)
+            for page, slot in zip(movers, targets, strict=True):
+                page.slot = slot
+            self.pages = {page.slot: page for page in self.pages.values()}
+            self._free = [slot for slot in range(self.capacity) if slot not in self.pages]
+        self.storage.resize(capacity)
+        self.capacity = capacity
+        self._free = [slot for slot in range(capacity) if slot not in self.pages]
+
+
+Demand = Mapping[Pool, int]
+
+
+class Memory:
+    """All the pools under one budget, and the index of the pages that have keys."""
+
+    def __init__(self, pools: Sequence[Pool], budget: int) -> None:
+        self.pools = pools
+        self.budget = budget
+        self.index: dict[bytes, Page] = {}
+        self.moves = 0  # changes whenever pages may have changed slots
+
+    @property
+    def used(self) -> int:
+        return sum(len(pool.pages) * pool.page_bytes for pool in self.pools)
+
+    @property
+    def allocated(self) -> int:
+        return sum(pool.capacity * pool.page_bytes for pool in self.pools)
+
+    def provide(self, demand: Demand, *, tolerated_waste: int = 0) -> bool:
+        """Make sure of free slots for `demand`, if that can be done without evicting.
+
+        Resizing copies a pool, so other pools give up their spare slots only when those come
+        to more than `tolerated_waste` bytes.
+        """
+        short = {pool: count - pool.spare for pool, count in demand.items() if count > pool.spare}
+        if not short:
+            return True
+        needed = sum(count * pool.page_bytes for pool, count in short.items())
+        if self.allocated + needed > self.budget:
+            waste = sum(
+                max(0, pool.spare - demand.get(pool, 0)) * pool.page_bytes for pool in self.pools
+            )
+            if waste <= tolerated_waste or self.allocated - waste + needed > self.budget:
+                return False
+            self.trim(demand)
+        headroom = (self.budget - self.allocated - needed) // (2 * len(short))
+        for pool, count in short.items():
+            extra = min(pool.capacity // 4 + 1, headroom // pool.page_bytes)
+            pool.resize(pool.capacity + count + extra)
+        return True
+
+    def trim(self, keep: Demand | None = None) -> None:
+        """Return spare slots to the device."""
+        self.moves += 1
+        for pool in self.pools:
+            pool.resize(min(pool.capacity, len(pool.pages) + (keep or {}).get(pool, 0)))
+
+    def publish(self, page: Page, key: bytes) -> Page:
+        """Give the caller's page its key. Returns the page to hold: maybe an older twin."""
+        twin = self.index.get(key)
+        if twin and twin.status == "ready":
+            self.release([page])
+            return self.hold(twin)
+        page.key = key
+        self.index[key] = page
+        return page
+
+    def hold(self, page: Page) -> Page:
+        page.refs += 1
+        return page
+
+    def release(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.refs -= 1
+            if page.refs == 0:
+                self.unlist(page)
+                page.pool.give_back(page)
+
+    def unlist(self, page: Page) -> None:
+        if page.key and self.index.get(page.key) is page:
+            del self.index[page.key]
+
+    def check(self, holds: Iterable[Page]) -> None:
+        """Assert that `holds`, one item a reference, accounts for every page. For tests."""
+        counts: dict[Page, int] = {}
+        for page in holds:
+            counts[page] = counts.get(page, 0) + 1
+        live = {page: page.refs for pool in self.pools for page in pool.pages.values()}
+        assert counts == live, "a page leaked, or was freed while in use"
+        assert all(page in live and page.key == key for key, page in self.index.items())
+        assert all(len(pool.pages) + pool.spare == pool.capacity for pool in self.pools)
+        assert self.allocated <= self.budget

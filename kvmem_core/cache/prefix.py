@@ -1,0 +1,79 @@
+"""Finding the longest prefix of a prompt whose cache can be put together."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from kvmem_core.cache.branch import Branch
+from kvmem_core.cache.keys import STATE, Chain, Entries, common_length, key_of
+from kvmem_core.cache.spec import PAGE, CacheSpec
+
+
+@dataclass(frozen=True)
+class Hit:
+    """`entries` may hold a last page that goes on past `position` with other tokens."""
+
+    position: int = 0
+    entries: Entries = field(default_factory=dict)
+
+
+def longest_prefix(
+    spec: CacheSpec,
+    chain: Chain,
+    limit: int,
+    branches: Collection[Branch],
+    marks: Iterable[int],
+    available: Callable[[list[bytes]], Collection[bytes]],
+) -> Hit:
+    """The best place to resume, at most `limit` tokens in.
+
+    Any agent's pages are found by their ids. `branches` (the agent's own) and `marks` (where
+    this prompt would take checkpoints) only suggest more places to look, so the work does not
+    grow with the number of agents.
+    """
+    parts = range(len(spec.groups))
+    ends = range(PAGE, len(chain) + 1, PAGE)
+    found = set(available([chain.key(part, end) for part in parts for end in ends]))
+    reach = len(ends)
+    for part in parts:
+        if not spec.groups[part].window:
+            gaps = (page for page in range(reach) if chain.key(part, ends[page]) not in found)
+            reach = next(gaps, reach)
+
+    # Each candidate is a position, and what it needs beyond the full pages before it.
+    candidates: list[tuple[int, Entries]] = []
+    for position, last_id, end in _places(spec, chain, limit, reach, branches, marks):
+        if 0 < position < (reach + 1) * PAGE:
+            needs = [*parts] if position % PAGE else []
+            needs += [STATE] if spec.state else []
+            candidates.append((position, {key_of(last_id, part): end for part in needs}))
+    found.update(available([key for _, needs in candidates for key in needs]))
+
+    for position, rest in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if rest.keys() <= found:
+            pages = chain.full_pages(spec, position)
+            if pages.keys() <= found:
+                return Hit(position, pages | rest)
+    return Hit()
+
+
+def _places(
+    spec: CacheSpec,
+    chain: Chain,
+    limit: int,
+    reach: int,
+    branches: Collection[Branch],
+    marks: Iterable[int],
+) -> Iterator[tuple[int, bytes, int]]:
+    """Yields a position, and the id and the end of the stored prefix that would serve it."""
+    ends = {*range(PAGE, reach * PAGE + 1, PAGE), *range(reach * PAGE, (reach + 1) * PAGE), *marks}
+    for branch in branches:
+        ends.update(branch.checkpoints)
+        # An exact page can be cut anywhere. A packed page or a state cannot.
+        position = min(common_length(branch.tokens, chain.tokens), limit)
+        page = position // PAGE
+        end = min(len(branch.tokens), (page + 1) * PAGE)
+        if not spec.state and (end % PAGE or not spec.groups[0].is_packed(page)):
+            yield position, chain.id_after(page, branch.tokens[page * PAGE : end]), end
+    for end in sorted(ends):
+        if end <= limit:
+            yield end, chain.id_at(end), end

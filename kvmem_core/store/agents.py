@@ -1,0 +1,117 @@
+"""What a user can do to stored agents. None of it needs a model."""
+
+import dataclasses
+import time
+import uuid
+from collections.abc import Collection
+from sqlite3 import Connection
+
+from kvmem_core.cache.branch import Branch, Name
+from kvmem_core.errors import InvalidRequestError, UnknownAgentError
+from kvmem_core.store import catalog, placement
+from kvmem_core.store.files import DamageError
+from kvmem_core.store.store import Store
+from kvmem_core.types import AgentInfo
+
+
+def unknown(name: Name) -> UnknownAgentError:
+    return UnknownAgentError(f"there is no agent {name.agent!r} in namespace {name.namespace!r}")
+
+
+def list_agents(store: Store, namespace: str | None, agent: str | None = None) -> list[AgentInfo]:
+    with store.database.reading() as sql:
+        return catalog.list_agents(sql, namespace, agent)
+
+
+def branches(store: Store, name: Name) -> list[Branch]:
+    """Under every model, oldest first."""
+    with store.database.reading() as sql:
+        record = catalog.read_agent(sql, name)
+        found = [catalog.read_branch(sql, id) for id in record.versions] if record else []
+    if not found:
+        raise unknown(name)
+    return found
+
+
+def delete(store: Store, name: Name) -> bool:
+    """Erase the agent, and every page that no other agent holds. False if there was none."""
+    with store.exclusive():
+        with store.changing() as sql:
+            existed = _exists(sql, name)
+            placement.drop_unreferenced(sql, catalog.delete_agent(sql, name))
+        if existed:
+            # Its pages may lie in files beside other agents' pages.
+            store.compact(any_waste=True)
+        store.database.shrink(scrub=existed)
+    return existed
+
+
+def drop_branches(store: Store, ids: Collection[str]) -> None:
+    with store.changing() as sql:
+        placement.drop_unreferenced(sql, catalog.delete_branches(sql, ids))
+
+
+def create(store: Store, name: Name, salt: str, reason: str) -> None:
+    with store.changing() as sql:
+        taken = _exists(sql, name)
+        if not taken:
+            catalog.delete_agent(sql, name)  # the memory of an evicted namesake
+            catalog.touch_agent(sql, name, time.time(), reason, salt)
+    if taken:
+        raise InvalidRequestError(f"agent {name.agent!r} already exists in {name.namespace!r}")
+
+
+def fork(store: Store, name: Name, new: Name) -> None:
+    with store.exclusive():
+        originals = branches(store, name)
+        create(store, new, originals[-1].salt, f"Forked from {name.agent!r}.")
+        with store.changing() as sql:
+            for branch in originals:
+                copy = dataclasses.replace(
+                    branch, name=new, id=uuid.uuid4().hex, last_used=time.time()
+                )
+                catalog.write_branch(sql, copy)
+
+
+def pin(store: Store, name: Name, pinned: bool) -> None:
+    with store.changing() as sql:
+        if existed := _exists(sql, name):
+            catalog.set_pinned(sql, name, pinned)
+    if not existed:
+        raise unknown(name)
+
+
+def collect_garbage(store: Store) -> int:
+    """Returns the bytes freed."""
+    with store.exclusive():
+        before = store.usage()
+        if store.folder:
+            store.sweep()
+        store.compact(any_waste=True)
+        store.make_room(0)
+        store.database.shrink(scrub=True)
+        return max(0, before - store.usage())
+
+
+def verify(store: Store) -> tuple[int, list[str]]:
+    """Read everything back. Returns the number of good files, and the bad ones, now dropped."""
+    with store.database.reading() as sql:
+        if (verdict := sql.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise DamageError(verdict)
+        for (id,) in sql.execute("SELECT id FROM branches").fetchall():
+            catalog.read_branch(sql, id)
+        names = placement.file_names(sql)
+    bad = []
+    for name in sorted(names):
+        with store.exclusive():
+            with store.database.reading() as sql:
+                wanted, _ = placement.contents(sql, name)
+            if wanted and store.read(name, wanted) is None:
+                bad.append(name)
+    with store.exclusive():  # taking the lock drops the last bad file
+        return len(names) - len(bad), bad
+
+
+def _exists(sql: Connection, name: Name) -> bool:
+    record = catalog.read_agent(sql, name)
+    return bool(record and record.versions)

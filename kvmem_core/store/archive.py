@@ -1,0 +1,245 @@
+"""An agent as one safetensors file, to export and import. docs/storage.md gives the layout."""
+
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from kvmem_core.cache.branch import Branch, Name
+from kvmem_core.cache.keys import Chain, is_page, key_of, part_of, root_id
+from kvmem_core.config import format_size
+from kvmem_core.errors import InvalidRequestError, StorageError
+from kvmem_core.options import check_name
+from kvmem_core.store import agents, disk, files, models
+from kvmem_core.store.store import Batch, Save, Store
+
+FORMAT = "kvmem-agent"
+_CHECKSUM_BYTES = 16
+_PIECE_BYTES = 64 << 20
+
+
+def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None:
+    """Write the agent's branches under one model: `tag`, else the one that it used last."""
+    if not store.folder:
+        raise StorageError("an export is made from the pages on disk, and there are none")
+    with store.exclusive():  # so that no compaction moves the rows meanwhile
+        everything = agents.branches(store, name)
+        if not any(branch.tag == tag for branch in everything):
+            tag = everything[-1].tag
+        branches = [branch for branch in everything if branch.tag == tag]
+        with store.database.reading() as sql:
+            model = models.read(sql, branches[0].tag)
+        if not model:
+            raise StorageError(f"the catalog has lost the model of agent {name.agent!r}")
+        places = store.locate(list({key for branch in branches for key in branch.entries}))
+        tensors: dict[int, list[bytes]] = {}  # row size -> keys
+        rows = {}
+        for key, place in sorted(places.items(), key=lambda item: item[1]):
+            keys = tensors.setdefault(place.size, [])
+            rows[key] = (f"rows.{place.size}", len(keys))
+            keys.append(key)
+        manifest = {
+            "agent": name.agent,
+            "model": vars(model),
+            "branches": [_describe(branch, rows) for branch in branches],
+        }
+        header = files.encode_header(
+            {f"tokens.{n}": ("I32", b.tokens.shape) for n, b in enumerate(branches)}
+            | {f"rows.{size}": ("U8", (len(keys), size)) for size, keys in tensors.items()}
+            | {"checksum": ("U8", (_CHECKSUM_BYTES,))},
+            {"format": FORMAT, "manifest": json.dumps(manifest)},
+        )
+
+        def body() -> Iterator[Any]:
+            yield header
+            yield from (branch.tokens for branch in branches)
+            for key in (key for keys in tensors.values() for key in keys):
+                if (row := store.read(places[key].file, [(places[key].row, key)])) is None:
+                    raise StorageError(f"agent {name.agent!r} has a damaged page; rebuild it first")
+                yield row
+
+        try:
+            disk.write_whole(path, _with_checksum(body()))
+            disk.sync_folder(path.absolute().parent)
+        except OSError as error:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _describe(branch: Branch, rows: dict[bytes, tuple[str, int]]) -> dict[str, Any]:
+    return {
+        "messages": branch.messages,
+        "rendering": branch.rendering,
+        "stem": branch.stem,
+        "checkpoints": branch.checkpoints,
+        "entries": [
+            [part_of(key), end, *rows[key]] for key, end in branch.entries.items() if key in rows
+        ],
+    }
+
+
+def _with_checksum(pieces: Iterator[Any]) -> Iterator[Any]:
+    checksum = xxhash.xxh3_128()
+    for piece in pieces:
+        checksum.update(piece)
+        yield piece
+    yield checksum.digest()
+
+
+def import_(
+    store: Store,
+    path: Path,
+    namespace: str,
+    agent: str | None = None,
+    expected: models.ModelRecord | None = None,
+) -> Name:
+    """Check the whole file, and then add its agent. Any failure leaves no agent behind."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        try:
+            archive = _Archive(descriptor)
+        except (files.DamageError, OSError) as error:
+            raise StorageError(f"{path} is damaged or not an exported agent: {error}") from error
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise StorageError(f"{path} is not an exported agent: its header is wrong") from error
+        if expected and not expected.agrees_with(archive.model):
+            raise InvalidRequestError(
+                f"{path} holds the cache of another model or kv_bits ({archive.model.name!r}); "
+                f"this engine runs {expected.name!r}"
+            )
+        name = Name(namespace, agent or archive.agent)
+        _add(store, archive, name)
+        return name
+    finally:
+        os.close(descriptor)
+
+
+def _add(store: Store, archive: "_Archive", name: Name) -> None:
+    too_large = f"the disk budget cannot hold the import's {format_size(archive.size)}"
+    if not store.folder or archive.size > store.budget:
+        raise StorageError(too_large)
+    with store.exclusive():
+        with store.database.reading() as sql:
+            tag = models.find_tag(sql, archive.model)
+        # Nothing proves that the pages follow from the tokens, so they serve this agent alone.
+        salt = secrets.token_hex(16)
+        agents.create(store, name, salt, "Imported.")
+        try:
+            for branch, batches in archive.branches(name, tag, salt):
+                for batch in batches:
+                    if not store.save(Save(branch, archive.model, [batch], False, "Imported.")):
+                        raise StorageError(too_large)
+                store.save(Save(branch, archive.model, reason="Imported."))
+        except BaseException:
+            agents.delete(store, name)
+            raise
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _whole(value: Any, low: int, high: int) -> int:
+    _require(type(value) is int and low <= value <= high)
+    return value
+
+
+class _Archive:
+    """An export whose checksum and structure have been checked."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.size = os.fstat(descriptor).st_size
+        header = files.read_header(descriptor)
+        self._start = len(header)
+        self._tensors = json.loads(header[8:])
+        metadata = self._tensors.pop("__metadata__")
+        _require(metadata["format"] == FORMAT)
+        if int(metadata["version"]) != files.FORMAT_VERSION:
+            raise StorageError(f"the export has format {metadata['version']!r}; upgrade kvmem")
+        self._verify()
+        manifest = json.loads(metadata["manifest"])
+        self.agent = check_name("agent", manifest["agent"])
+        model = manifest["model"]
+        _require(all(type(x) is float and math.isfinite(x) for x in model["probe"]))
+        base = check_name("base", model["base"])
+        self.model = models.ModelRecord(check_name("name", model["name"]), base, model["probe"])
+        self._branches = manifest["branches"]
+        _require(isinstance(self._branches, list) and self._branches)
+        for number, branch in enumerate(self._branches):
+            self._check(branch, len(self._tokens(number)))
+
+    def _verify(self) -> None:
+        checksum, end = xxhash.xxh3_128(), self.size - _CHECKSUM_BYTES
+        for offset in range(0, end, _PIECE_BYTES):
+            checksum.update(os.pread(self._descriptor, min(_PIECE_BYTES, end - offset), offset))
+        if checksum.digest() != os.pread(self._descriptor, _CHECKSUM_BYTES, end):
+            raise files.DamageError("it fails its checksum")
+
+    def _extent(self, tensor: str, item_bytes: int) -> tuple[int, list[int]]:
+        shape = [_whole(n, 1, self.size) for n in self._tensors[tensor]["shape"]]
+        last = self.size - self._start - math.prod(shape) * item_bytes
+        return self._start + _whole(self._tensors[tensor]["data_offsets"][0], 0, last), shape
+
+    def _tokens(self, number: int) -> np.ndarray:
+        offset, (length,) = self._extent(f"tokens.{number}", 4)
+        return np.frombuffer(os.pread(self._descriptor, 4 * length, offset), "<i4")
+
+    def _check(self, branch: dict[str, Any], length: int) -> None:
+        _require(isinstance(branch["messages"], list) and isinstance(branch["rendering"], dict))
+        _require(all(isinstance(message["role"], str) for message in branch["messages"]))
+        for position in [branch["stem"], *branch["checkpoints"]]:
+            _whole(position, 0, length)
+        for part, end, tensor, row in branch["entries"]:
+            _, (count, _) = self._extent(tensor, 1)
+            for value, low, high in [(part, 0, 255), (end, 1, length), (row, 0, count - 1)]:
+                _whole(value, low, high)
+
+    def branches(self, name: Name, tag: str, salt: str) -> Iterator[tuple[Branch, Iterator[Batch]]]:
+        """Each branch under new keys, with the rows that no earlier branch brought."""
+        seen: set[bytes] = set()
+        for number, stored in enumerate(self._branches):
+            chain = Chain(root_id(tag, name.namespace, salt), self._tokens(number))
+            entries = {}
+            groups: dict[tuple[str, int, int], list[tuple[bytes, int]]] = {}
+            for part, end, tensor, row in sorted(stored["entries"]):
+                key = key_of(chain.id_at(end), part)
+                entries[key] = end
+                if key not in seen:
+                    seen.add(key)
+                    file = (tensor, part, 0 if is_page(key, end) else end)
+                    groups.setdefault(file, []).append((key, row))
+            branch = Branch(
+                name=name,
+                tag=tag,
+                salt=salt,
+                tokens=chain.tokens,
+                stem=stored["stem"],
+                checkpoints=tuple(stored["checkpoints"]),
+                entries=entries,
+                messages=stored["messages"],
+                rendering=stored["rendering"],
+                last_used=time.time(),
+            )
+            yield branch, (b for file, rows in groups.items() for b in self._read(file[0], rows))
+
+    def _read(self, tensor: str, wanted: Sequence[tuple[bytes, int]]) -> Iterator[Batch]:
+        offset, (_, width) = self._extent(tensor, 1)
+        step = max(1, _PIECE_BYTES // width)
+        for start in range(0, len(wanted), step):
+            some = wanted[start : start + step]
+            rows = np.empty((len(some), width), np.uint8)
+            for row, (_, number) in zip(rows, some, strict=True):
+                if not disk.read_into(self._descriptor, row, offset + number * width):
+                    raise StorageError("the export was cut short while it was being read")
+            yield [key for key, _ in some], rows

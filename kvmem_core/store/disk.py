@@ -1,0 +1,92 @@
+"""Private files, durable writes, and the lock that processes take turns on."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kvmem_core.errors import StorageError
+
+LOCK_WAIT_SECONDS = 30.0
+TEMPORARY = ".tmp"
+
+
+def open_private(path: Path, flags: int = 0) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o600)
+
+
+def sync(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's own cache.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):  # some file systems lack it
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, pieces: Iterable[Any]) -> None:
+    """The file appears complete or not at all. The caller syncs the folder."""
+    temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}{TEMPORARY}")
+    descriptor = open_private(temporary, os.O_EXCL)
+    try:
+        for piece in pieces:
+            view = memoryview(piece).cast("B")
+            while view:
+                view = view[os.write(descriptor, view) :]
+        sync(descriptor)
+        os.replace(temporary, path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def read_into(descriptor: int, buffer: Any, offset: int) -> bool:
+    """False if the file ends first."""
+    view = memoryview(buffer).cast("B")
+    while view:
+        count = os.preadv(descriptor, [view], offset)
+        if not count:
+            return False
+        view, offset = view[count:], offset + count
+    return True
+
+
+@contextlib.contextmanager
+def write_lock(path: Path) -> Iterator[bool]:
+    """Exclude every other writer, in any process. Yields whether the last one was cut short.
+
+    The file's one byte is 1 while a writer works, and the system frees a dead writer's lock.
+    """
+    descriptor = open_private(path)
+    try:
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise StorageError(f"another process holds {path} and is stuck") from None
+                time.sleep(0.002)
+        interrupted = os.pread(descriptor, 1, 0) != b"0"
+        with contextlib.suppress(OSError):  # a full disk must still allow deleting
+            os.pwrite(descriptor, b"1", 0)
+            os.fsync(descriptor)
+        yield interrupted
+        with contextlib.suppress(OSError):
+            os.pwrite(descriptor, b"0", 0)
+    finally:
+        os.close(descriptor)
