@@ -1,0 +1,70 @@
+"""Memory straight from the system: aligned, in huge pages, and committed only once it is used."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvmem_core.cache.storage import Rows
+
+_CHUNK = 64 << 20
+
+
+def _map(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # a system without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+class Arena:
+    """Zeroed arrays laid end to end, so that small matrices get huge pages too."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, *shape: int) -> NDArray[np.uint8]:
+        size = math.prod(shape)
+        if size > len(self._free):
+            self._free = np.frombuffer(_map(max(size, _CHUNK)), np.uint8)
+        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
+        return taken.reshape(shape)
+
+
+class HostStorage:
+    """Slots in the spec's own layout. The system moves their pages on a resize, with no copy."""
+
+    def __init__(self, row_bytes: int) -> None:
+        self.row_bytes = row_bytes
+        self.capacity = 0
+        self._memory = _map(mmap.PAGESIZE)
+
+    def _rows(self) -> Rows:
+        # Never kept: a mapping cannot be resized while a view of it lives.
+        rows = np.frombuffer(self._memory, np.uint8, self.capacity * self.row_bytes)
+        return rows.reshape(self.capacity, self.row_bytes)
+
+    def addresses(self, slots: Sequence[int] | NDArray[np.integer]) -> NDArray[np.int64]:
+        """Valid until the next resize."""
+        index = np.asarray(slots, np.int64)
+        if index.size and not 0 <= index.min() <= index.max() < self.capacity:
+            raise IndexError(f"a slot lies outside the {self.capacity} that this storage has")
+        return self._rows().ctypes.data + index * self.row_bytes
+
+    def resize(self, capacity: int) -> None:
+        self._memory.resize(max(capacity * self.row_bytes, mmap.PAGESIZE))
+        self.capacity = capacity
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        rows = self._rows()
+        for source, target in zip(sources, targets, strict=True):
+            rows[target] = rows[source]
+
+    def read(self, slots: Sequence[int]) -> Rows:
+        return self._rows()[np.asarray(slots, np.intp)]
+
+    def write(self, slots: Sequence[int], rows: Rows) -> None:
+        self._rows()[np.asarray(slots, np.intp)] = rows
