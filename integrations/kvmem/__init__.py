@@ -1,1 +1,36 @@
 """A local LLM backend for agent frameworks, with a persistent 4-bit KV cache for each agent."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from kvmem_core.engine.engine import Engine
+from kvmem_core.errors import (
+    CapacityError,
+    ContextLengthError,
+    EngineClosedError,
+    InvalidRequestError,
+    KVMemError,
+    StorageError,
+    UnsupportedModelError,
+)
+from kvmem_core.types import AgentInfo, Chunk, InvalidToolCall, Reply, ToolCall
+
+try:
+    __version__ = version("kvmem")
+except PackageNotFoundError:  # run from a checkout
+    __version__ = "0"
+
+__all__ = [
+    "AgentInfo",
+    "CapacityError",
+    "Chunk",
+    "ContextLengthError",
+    "Engine",
+    "EngineClosedError",
+    "InvalidRequestError",
+    "InvalidToolCall",
+    "KVMemError",
+    "Reply",
+    "StorageError",
+    "ToolCall",
+    "UnsupportedModelError",
+]

@@ -69,7 +69,7 @@ def _places(
     for branch in branches:
         ends.update(branch.checkpoints)
         # An exact page can be cut anywhere. A packed page or a state cannot.
-        position = min(common_length(branch.tokens, chain.tokens), limit)
+        position = min(common_length(branch.tokens, chain.tokens), limit, len(chain) - 1)
         page = position // PAGE
         end = min(len(branch.tokens), (page + 1) * PAGE)
         if not spec.state and (end % PAGE or not spec.groups[0].is_packed(page)):

@@ -116,6 +116,7 @@ def import_(
                 f"{path} holds the cache of another model or kv_bits ({archive.model.name!r}); "
                 f"this engine runs {expected.name!r}"
             )
+        archive.model = expected or archive.model
         name = Name(namespace, agent or archive.agent)
         _add(store, archive, name)
         return name

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvmem_core.errors import StorageError
+from kvmem_core.errors import KVMemError, StorageError
 from kvmem_core.store import disk
 from kvmem_core.store.files import FORMAT_VERSION, DamageError
 
@@ -181,7 +181,7 @@ class Database:
                 if self.path and connection.inode and not self.path.exists():
                     self._report("it has been removed")
                 raise StorageError(f"cannot use the catalog {self.path}: {error}") from error
-            except StorageError:
+            except (KVMemError, UnicodeEncodeError):
                 raise
             # A changed byte can also surface as a value of the wrong type.
             except (sqlite3.Error, DamageError, TypeError, ValueError, LookupError) as error:

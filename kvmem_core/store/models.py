@@ -8,7 +8,7 @@ from sqlite3 import Connection
 import numpy as np
 
 # Relative. Rounding in 16 bits stays well below this; another formula lands far above it.
-PROBE_TOLERANCE = 0.1
+PROBE_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)

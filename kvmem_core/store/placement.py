@@ -35,7 +35,9 @@ def locate(sql: Connection, keys: Sequence[bytes]) -> dict[bytes, Location]:
             f"WHERE key IN ({','.join('?' * len(some))})",
             some,
         )
-        found.update({key: Location(_checked(name), int(row), int(n)) for key, name, row, n in rows})
+        found.update(
+            {key: Location(_checked(name), int(row), int(n)) for key, name, row, n in rows}
+        )
     return found
 
 

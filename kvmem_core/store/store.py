@@ -6,10 +6,11 @@ take no lock: they verify what they read.
 """
 
 import contextlib
+import hashlib
 import logging
 import os
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from sqlite3 import Connection
@@ -71,6 +72,17 @@ class Store:
         with self.database.reading() as sql:
             stored = placement.total_bytes(sql)
         return stored + self.database.size()
+
+    def memo(self, key: str, compute: Callable[[], str]) -> str:
+        """A value that is slow to compute, kept in the catalog when that can be done."""
+        key = hashlib.sha256(os.fsencode(key)).hexdigest()
+        with contextlib.suppress(StorageError), self.database.reading() as sql:
+            if row := sql.execute("SELECT value FROM memos WHERE key = ?", (key,)).fetchone():
+                return str(row[0])
+        value = compute()
+        with contextlib.suppress(StorageError), self.changing() as sql:
+            sql.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", (key, value))
+        return value
 
     def locate(self, keys: Sequence[bytes]) -> dict[bytes, Location]:
         with self.database.reading() as sql:

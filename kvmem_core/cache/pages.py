@@ -1,0 +1,62 @@
+"""The pools of one model: which pool an entry lives in, and what row it is on disk."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvmem_core.cache.keys import STATE, part_of
+from kvmem_core.cache.pool import Memory, Pool
+from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
+from kvmem_core.cache.storage import Rows, Storage
+
+
+class Pages(Memory):
+    def __init__(
+        self,
+        spec: CacheSpec,
+        exact: Sequence[Storage],
+        packed: Sequence[Storage],
+        states: Storage,
+        budget: int,
+    ) -> None:
+        self.spec = spec
+        self.exact = [Pool(storage) for storage in exact]
+        self.packed = [Pool(storage) for storage in packed]
+        self.states = Pool(states)
+        super().__init__([*self.exact, *self.packed, self.states], budget)
+
+    def pool_of(self, key: bytes, end: int) -> Pool:
+        if (part := part_of(key)) == STATE:
+            return self.states
+        full = end % PAGE == 0 and self.spec.groups[part].is_packed(end // PAGE - 1)
+        return self.packed[part] if full else self.exact[part]
+
+    def row_bytes(self, key: bytes, end: int) -> int:
+        size = self.pool_of(key, end).page_bytes
+        return size // PAGE * (end % PAGE) if self._partial(key, end) else size
+
+    def to_disk(self, key: bytes, end: int, rows: Rows) -> Rows:
+        """A partial page is cut to its tokens: the rest may be left from another agent."""
+        if not (group := self._partial(key, end)):
+            return rows
+        parts = [part[:, :, : end % PAGE] for part in _by_field(group, rows, PAGE)]
+        return np.concatenate([p.reshape(group.layers, -1) for p in parts], axis=1).reshape(1, -1)
+
+    def from_disk(self, key: bytes, end: int, rows: Rows) -> Rows:
+        if not (group := self._partial(key, end)):
+            return rows
+        padding = ((0, 0), (0, 0), (0, -end % PAGE), (0, 0))
+        parts = [np.pad(part, padding) for part in _by_field(group, rows, end % PAGE)]
+        return np.concatenate([p.reshape(group.layers, -1) for p in parts], axis=1).reshape(1, -1)
+
+    def _partial(self, key: bytes, end: int) -> GroupSpec | None:
+        return self.spec.groups[part_of(key)] if end % PAGE and part_of(key) != STATE else None
+
+
+def _by_field(group: GroupSpec, row: Rows, tokens: int) -> Iterator[Rows]:
+    """Keys, then values, each as `[layers, heads, tokens, bytes]`."""
+    layers, start = row.reshape(group.layers, -1), 0
+    for field in group.exact_fields:
+        end = start + field.nbytes // PAGE * tokens
+        yield layers[:, start:end].reshape(group.layers, group.kv_heads, tokens, -1)
+        start = end

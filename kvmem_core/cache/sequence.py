@@ -1,0 +1,221 @@
+"""The pages of one running sequence.
+
+Invariant: the first `length` tokens of the chain are in the cache, and the rest are still to be
+computed. Each group's table runs from its `first` page to the page of the last cached token.
+Every page in it is published and immutable, except an open last page.
+"""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvmem_core.cache.keys import STATE, Chain, Entries, part_of
+from kvmem_core.cache.pages import Pages
+from kvmem_core.cache.pool import Page, Pool
+from kvmem_core.cache.prefix import Hit
+from kvmem_core.cache.spec import PAGE, CacheSpec
+
+Demand = collections.Counter[Pool]
+
+# Closer than this to an older checkpoint, a new one saves less than it costs.
+CHECKPOINT_GAP = 8
+
+
+def peak_bytes(spec: CacheSpec, tokens: int, chunk: int, checkpoints: int = 0) -> int:
+    """The most that a sequence holds on its way to this length, in chunks of this size."""
+    pages = -(-tokens // PAGE)
+    in_chunk = min(pages, chunk // PAGE)
+    total = spec.state_bytes * (2 + checkpoints)
+    for group in spec.groups:
+        held = pages
+        if group.window:
+            held = min(pages, (group.window // PAGE + 2) * (1 + checkpoints) + in_chunk)
+        # One more for the stored partial page that the open page starts as a copy of.
+        exact = 1 + (checkpoints if spec.state else 0)
+        if group.bits == 16:
+            total += (held + exact) * group.exact_bytes
+        else:
+            total += (held - 1) * group.packed_bytes
+            total += (exact + min(pages, in_chunk + 1)) * group.exact_bytes
+    return total
+
+
+class CachedSequence:
+    def __init__(self, pages: Pages, chain: Chain) -> None:
+        self.chain = chain
+        self.length = 0
+        self.checkpoints: set[int] = set()
+        self._pages = pages
+        self._spec = pages.spec
+        self._first = [0] * len(self._spec.groups)
+        self._tables: list[list[Page]] = [[] for _ in self._spec.groups]
+        self._slots: list[NDArray[np.int32]] | None = None
+        self._moves = 0
+        self.state: Page | None = None
+        self._borrowed: dict[int, Page] = {}  # by part: stored pages to copy before writing
+        self._kept: list[Page] = []  # for checkpoints, until a branch takes them over
+        self._marks: list[int] = []
+        self._wanted: Entries = {}
+
+    @property
+    def remaining(self) -> int:
+        return len(self.chain) - self.length
+
+    def held(self) -> Iterator[Page]:
+        for table in self._tables:
+            yield from table
+        yield from self._borrowed.values()
+        yield from self._kept
+        if self.state:
+            yield self.state
+
+    def release(self) -> None:
+        self._pages.release(list(self.held()))
+        self._tables, self._borrowed, self._kept, self.state = [], {}, [], None
+
+    def resume(self, hit: Hit, pages: Mapping[bytes, Page]) -> None:
+        """Take over one reference to each of the hit's pages."""
+        self.length = hit.position
+        self._first = [group.oldest_page(hit.position) for group in self._spec.groups]
+        for key, end in hit.entries.items():
+            part = part_of(key)
+            if part == STATE or end % PAGE or end > hit.position:
+                self._borrowed[part] = pages[key]
+            else:
+                self._tables[part].append(pages[key])
+        if hit.position and not self._spec.rewinds:
+            self.checkpoints.add(hit.position if self._spec.state else _aligned(hit.position))
+
+    def aim_for(self, marks: Sequence[int]) -> None:
+        """Take checkpoints at these positions. For windows alone, that means keeping pages."""
+        if self._spec.state:
+            last = self.length or -CHECKPOINT_GAP
+            for mark in sorted(marks):
+                if mark - last > CHECKPOINT_GAP:
+                    self._marks.append(last := mark)
+        else:
+            self._marks = sorted({_aligned(m) for m in marks if _aligned(m) > self.length})
+        for mark in {*self._marks, *self.checkpoints}:
+            self._wanted |= self.chain.full_pages(self._spec, mark)
+
+    def next_chunk(self, size: int) -> int:
+        """Boundaries follow from the sequence alone, so its batch cannot change its result."""
+        end = min(len(self.chain), _aligned(self.length) + size)
+        if self._spec.state and self._marks:
+            end = min(end, self._marks[0])
+        return end - self.length
+
+    def demand(self, count: int) -> Demand:
+        """The free slots that computing `count` more tokens takes."""
+        demand: Demand = collections.Counter()
+        end = self.length + count
+        for part, group in enumerate(self._spec.groups):
+            have = self._first[part] + len(self._tables[part])
+            demand[self._pages.exact[part]] = -(-end // PAGE) - have
+            sealed = range(self.length // PAGE, end // PAGE)
+            demand[self._pages.packed[part]] = sum(map(group.is_packed, sealed))
+        if self._spec.state:
+            demand[self._pages.states] = self.state is None
+            if end in self._marks:
+                demand.update(self._checkpoint_demand(end))
+        return demand
+
+    def prepare(self, count: int) -> None:
+        """Get writable pages for `count` more tokens."""
+        for part, table in enumerate(self._tables):
+            while (self._first[part] + len(table)) * PAGE < self.length + count:
+                table.append(self._writable(self._pages.exact[part], part))
+                self._slots = None
+        if self._spec.state and self.state is None:
+            self.state = self._writable(self._pages.states, STATE)
+
+    def slots(self, part: int) -> NDArray[np.int32]:
+        """The page table of a group, as a `Span` has it."""
+        if self._slots is None or self._moves != self._pages.moves:
+            self._moves = self._pages.moves
+            self._slots = [
+                np.array([~p.slot if p.pool is exact else p.slot for p in table], np.int32)
+                for table, exact in zip(self._tables, self._pages.exact, strict=True)
+            ]
+        skipped = self._spec.groups[part].first_page(self.length) - self._first[part]
+        return self._slots[part][skipped:]
+
+    def advance(self, count: int) -> list[tuple[int, Page, Page]]:
+        """Note that `count` tokens were computed. Returns (part, exact, packed) pages to seal.
+
+        The caller seals them and then releases both, before anything else touches the pools.
+        """
+        start, self.length = self.length, self.length + count
+        seals = []
+        for part, group in enumerate(
+            self._spec.groups if start // PAGE < self.length // PAGE else ()
+        ):
+            table, first, oldest = (
+                self._tables[part],
+                self._first[part],
+                group.oldest_page(self.length),
+            )
+            for number in range(start // PAGE, self.length // PAGE):
+                key, page = self.chain.key(part, (number + 1) * PAGE), table[number - first]
+                if number < oldest and key not in self._wanted:
+                    continue
+                if group.is_packed(number):
+                    packed = self._pages.packed[part].take()
+                    seals.append((part, page, self._pages.hold(packed)))
+                    page = packed
+                table[number - first] = self._pages.publish(page, key)
+            for page in table[: oldest - first]:
+                if page.key in self._wanted:
+                    self._kept.append(page)
+                else:
+                    self._pages.release([page])
+            self._tables[part], self._first[part] = table[oldest - first :], oldest
+            self._slots = None
+        while self._marks and self._marks[0] <= self.length:
+            self.checkpoints.add(self._marks.pop(0))
+            if self._spec.state:
+                self._checkpoint()
+        return seals
+
+    def finish(self) -> None:
+        """Publish the open pages and the state. Nothing more may be computed."""
+        if self.length % PAGE:
+            for part, table in enumerate(self._tables):
+                if part not in self._borrowed:
+                    page = table[self.length // PAGE - self._first[part]]
+                    key = self.chain.key(part, self.length)
+                    table[self.length // PAGE - self._first[part]] = self._pages.publish(page, key)
+        if self.state and self.length:
+            self.state.pool.storage.copy([self.state.slot], [self.state.slot])  # out of its batch
+            self.state = self._pages.publish(self.state, self.chain.key(STATE, self.length))
+
+    def _checkpoint_demand(self, position: int) -> list[Pool]:
+        return [self._pages.states, *(self._pages.exact if position % PAGE else [])]
+
+    def _checkpoint(self) -> None:
+        assert self.state
+        live = {STATE: self.state}
+        if self.length % PAGE:
+            live |= {part: table[-1] for part, table in enumerate(self._tables)}
+        for part, page in live.items():
+            key = self.chain.key(part, self.length)
+            self._kept.append(self._pages.publish(_copy_of(page), key))
+
+    def _writable(self, pool: Pool, part: int) -> Page:
+        if stored := self._borrowed.pop(part, None):
+            page = _copy_of(stored)
+            self._pages.release([stored])
+            return page
+        return pool.take()
+
+
+def _copy_of(page: Page) -> Page:
+    copy = page.pool.take()
+    page.pool.storage.copy([page.slot], [copy.slot])
+    return copy
+
+
+def _aligned(position: int) -> int:
+    return position - position % PAGE

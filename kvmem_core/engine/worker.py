@@ -1,0 +1,202 @@
+"""The one thread that owns MLX. Other threads reach the engine only through its inbox."""
+
+import atexit
+import contextlib
+import functools
+import gc
+import logging
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kvmem_core import limits
+from kvmem_core.config import Config
+from kvmem_core.engine.request import Request
+from kvmem_core.engine.threads import settle
+from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
+from kvmem_core.store.database import NewerFormatError
+from kvmem_core.store.store import Store
+
+if TYPE_CHECKING:
+    from kvmem_core.engine.core import Core
+
+log = logging.getLogger("kvmem")
+
+T = TypeVar("T")
+
+_TRIM_AFTER_SECONDS = 2.0
+_RETRY_SECONDS = 0.25
+
+_workers: set["Worker"] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
+    for worker in list(_workers):
+        worker.stop(hurry=interrupted)
+        worker.join()
+
+
+def _open_store(config: Config) -> Store:
+    if config.disk_budget:
+        if config.cache_dir.is_file():
+            raise StorageError(f"cache_dir {config.cache_dir} is a file, not a folder")
+        try:
+            return Store(config.cache_dir, config.disk_budget)
+        except NewerFormatError:
+            raise
+        except StorageError as error:
+            log.warning("%s. Replies go on from memory, but are not being saved.", error)
+    return Store(None, 0)
+
+
+class Worker:
+    core: "Core"
+
+    def __init__(self, model: str, config: Config) -> None:
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._closed: str | None = None
+        # Whoever is waiting on this thread, so that its death reaches them all.
+        self._requests: set[Request] = set()
+        self._futures: set[Future[Any]] = set()
+        self._last_save: Future[None] | None = None
+        self.store = _open_store(config)
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(model, config, loaded), name="kvmem-worker", daemon=True
+        )
+        self._thread.start()
+        try:
+            loaded.result()
+        except BaseException:
+            self.stop()
+            raise
+        _workers.add(self)
+
+    def check_open(self) -> None:
+        if self._closed or not self._thread.is_alive():
+            raise EngineClosedError(self._closed or "an engine cannot be used after os.fork")
+
+    def open_core(self) -> "Core":
+        """For reading what never changes after the load."""
+        with self._lock:
+            self.check_open()
+            return self.core
+
+    def submit(self, request: Request) -> None:
+        with self._lock:
+            self.check_open()
+            self._requests = {other for other in self._requests if not other.answered}
+            if len(self._requests) >= limits.MAX_QUEUED_REQUESTS:
+                raise QueueFullError(f"{len(self._requests)} requests are already in the queue")
+            self._requests.add(request)
+            self._inbox.put(lambda: self.core.add(request))
+
+    def cancel(self, request: Request) -> None:
+        if not request.answered:
+            request.cancelled = True
+            self._inbox.put(lambda: None)
+
+    def begin(self, start: "Callable[[Core, Future[T]], None]") -> T:
+        """Run `start` between two steps, and wait until it, or what it began, sets the future."""
+        future: Future[T] = Future()
+        with self._lock:
+            self.check_open()
+            self._futures.add(future)
+            self._inbox.put(lambda: start(self.core, future))
+        try:
+            return future.result()
+        finally:
+            with self._lock:
+                self._futures.discard(future)
+
+    def call(self, function: "Callable[[Core], T]") -> T:
+        return self.begin(lambda core, future: settle(future, functools.partial(function, core)))
+
+    def stop(self, *, hurry: bool = False) -> None:
+        """Takes no lock, since the garbage collector may call it anywhere."""
+        self._closed = self._closed or "the engine is closed"
+        self._inbox.put(functools.partial(self._wind_down, hurry))
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _wind_down(self, hurry: bool) -> None:
+        for request in self.core.scheduler.requests:
+            if request.emit or hurry:
+                self.core.abandon(request, EngineClosedError("the engine was closed"))
+        self._last_save = Future()
+        self.core.flush(self._last_save)
+
+    def _main(self, model: str, config: Config, loaded: "Future[None]") -> None:
+        try:
+            from kvmem_core.engine.core import Core  # this is what loads MLX
+
+            self.core = Core(model, config, self.store, self._inbox.put)
+        except BaseException as error:  # noqa: BLE001  raised again in the constructor
+            self.store.close()
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        try:
+            self._loop()
+        except BaseException as error:
+            log.exception("the engine's worker has died")
+            self._closed = f"the engine's worker has died: {error!r}"
+        finally:
+            self._clean_up()
+
+    def _loop(self) -> None:
+        core = self.core
+        active_at = time.monotonic()
+        while True:
+            if busy := core.step():
+                active_at = time.monotonic()
+            waits = [core.saver.tick()]
+            if self._last_save and self._last_save.done():
+                return
+            if core.scheduler.requests:
+                waits.append(0 if busy else _RETRY_SECONDS)
+            elif core.pages.allocated > core.pages.used:
+                waits.append(max(0, active_at + _TRIM_AFTER_SECONDS - time.monotonic()))
+                if waits[-1] == 0:
+                    core.pages.trim()
+            with contextlib.suppress(queue.Empty):
+                task = self._inbox.get(
+                    timeout=min((w for w in waits if w is not None), default=None)
+                )
+                core.scheduler.blocked = False
+                for _ in range(self._inbox.qsize()):
+                    task()
+                    task = self._inbox.get_nowait()
+                task()
+                del task
+            if not busy:
+                core.scheduler.blocked = False
+
+    def _clean_up(self) -> None:
+        import mlx.core as mx
+
+        with self._lock:
+            for request in self._requests:
+                if not request.answered:
+                    request.send(EngineClosedError(self._closed))
+            for future in self._futures:
+                if not future.done():
+                    future.set_exception(EngineClosedError(self._closed))
+            self._requests.clear()
+        self.core.tiers.loader.close()
+        self.core.saver.close()
+        self.store.close()
+        del self.core
+        gc.collect()  # the model sits in reference cycles, and the next engine needs its memory
+        mx.clear_cache()
+        mx.clear_streams()
+        _workers.discard(self)

@@ -1,0 +1,66 @@
+"""Checking a route through a model against mlx-lm's own cache, before any request takes it."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+
+from kvmem_core.kernels.base import Array, Span
+from kvmem_core.model.network import Network, Part
+
+# Each step lists (sequence, start, end): lone chunks, a decode beside a chunk, a ragged decode.
+_STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
+_LENGTH = 8
+_SAMPLED_LOGITS = 32
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return np.asarray(array if isinstance(array, np.ndarray) else array.astype(mx.float32))
+
+
+class Probe:
+    def __init__(self, model: Any, vocabulary: int) -> None:
+        self._tokens = (np.arange(1, 2 * _LENGTH + 1, dtype=np.int32) * 7919 % vocabulary).reshape(
+            2, _LENGTH
+        )
+        self.caches = make_prompt_cache(model)
+        self._expected = _centered(to_numpy(model(mx.array(self._tokens), cache=self.caches)))
+        if not np.isfinite(self._expected).all():
+            raise FloatingPointError("its logits are not finite")
+        self.vocab_size: int = self._expected.shape[-1]
+
+    @property
+    def signature(self) -> list[float]:
+        """A sample of the stock logits, which changes if the model's arithmetic does."""
+        stride = max(1, self.vocab_size // _SAMPLED_LOGITS)
+        return [float(f"{x:.4g}") for x in self._expected[:, 1::2, ::stride].ravel()]
+
+    def check(self, network: Network) -> None:
+        """Raises if the network fails or disagrees. It must have no pages yet."""
+        for kernels in network.kernels:
+            kernels.exact.resize(2)
+        errors = []
+        for step in _STEPS:
+            output = network.forward([self._part(network, *part) for part in step])
+            mx.eval(output.pending)
+            network.keep(output)
+            expected = np.stack([self._expected[sequence, end - 1] for sequence, _, end in step])
+            gaps = np.linalg.norm(_centered(to_numpy(output.logits)) - expected, axis=-1)
+            errors += list(gaps / (np.linalg.norm(expected, axis=-1) + 1e-30))
+        exact = all(group.dtype == "float32" for group in network.spec.groups)
+        tolerance = 0.01 if exact and network.spec.groups else 0.06
+        # Rounding can tip one token to another expert, so a single row gets more slack.
+        if not (np.median(errors) <= tolerance and np.max(errors) <= 4 * tolerance):
+            raise FloatingPointError(f"its logits differ from mlx-lm's by {np.max(errors):.0%}")
+
+    def _part(self, network: Network, sequence: int, start: int, end: int) -> Part:
+        span = Span(start, end - start, np.array([~sequence], np.int32))
+        state = sequence if network.spec.state else None
+        return Part(
+            self._tokens[sequence, start:end], start, [span] * len(network.kernels), state, 1
+        )
+
+
+def _centered(logits: np.ndarray) -> np.ndarray:
+    return logits - logits.mean(-1, keepdims=True)

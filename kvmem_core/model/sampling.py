@@ -1,0 +1,117 @@
+"""Sampling a batch in which each request has its own settings and its own random stream."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from kvmem_core.kernels import device
+from kvmem_core.kernels.base import Array
+from kvmem_core.model.probe import to_numpy
+from kvmem_core.options import Options
+from kvmem_core.types import TokenLogprob
+
+_GREEDY_BELOW = 1e-5
+
+
+class Sampler:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.greedy = options.temperature < _GREEDY_BELOW
+        self.filters = not self.greedy and bool(options.top_k or options.top_p < 1)
+        self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self.counts: collections.Counter[int] = collections.Counter()
+
+    def bias(self, mask: np.ndarray | None, size: int) -> np.ndarray | None:
+        presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
+        penalised = bool(self.counts and (presence or frequency))
+        if mask is None and not penalised:
+            return None
+        bias = np.zeros(size, np.float32)
+        if penalised:
+            bias[list(self.counts)] = -presence - frequency * np.array(list(self.counts.values()))
+        return bias if mask is None else np.where(mask, bias, np.float32(-np.inf))
+
+
+class Sample(NamedTuple):
+    token: int
+    finite: bool  # False if the model's output was NaN or infinite
+    logprob: TokenLogprob | None
+
+
+def sample(
+    logits: Array,
+    samplers: Sequence[Sampler],
+    masks: Sequence[np.ndarray | None],
+    also: list[Array],
+) -> list[Sample]:
+    """`also` is evaluated in the same trip to the device."""
+    # The same code runs in NumPy on a CPU, where MLX's sort and reductions are slow.
+    xp: Any = np if device.kind() == "cpu" else mx
+    raw = to_numpy(logits) if xp is np else logits.astype(mx.float32)
+    scores, size = raw, raw.shape[-1]
+    biases = [sampler.bias(mask, size) for sampler, mask in zip(samplers, masks, strict=True)]
+    if any(bias is not None for bias in biases):
+        rows = [np.zeros(size, np.float32) if bias is None else bias for bias in biases]
+        scores = scores + xp.array(np.stack(rows))
+    with np.errstate(invalid="ignore", over="ignore"):
+        if not all(sampler.greedy for sampler in samplers):
+            scores = _perturbed(xp, scores, samplers)
+        tokens, total = xp.argmax(scores, axis=-1), xp.sum(xp.maximum(raw, -1e30) * 1e-6, axis=-1)
+    mx.eval(also if xp is np else [tokens, total, *also])
+    samples = []
+    for row, (sampler, token, check) in enumerate(
+        zip(samplers, tokens.tolist(), total.tolist(), strict=True)
+    ):
+        sampler.counts[token] += 1
+        top, finite = sampler.options.top_logprobs, math.isfinite(check)
+        logprob = _logprob(np.asarray(raw[row]), token, top) if top is not None and finite else None
+        samples.append(Sample(token, finite, logprob))
+    return samples
+
+
+def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler]) -> Array:
+    """Scores whose maximum is a sample. Gumbel noise lets rounding change only a near tie."""
+
+    def column(values: list[Any], dtype: type = np.float32) -> Array:
+        return xp.array(np.array(values, dtype)[:, None])
+
+    options, size = [sampler.options for sampler in samplers], scores.shape[-1]
+    scores = scores / column([1 if s.greedy else s.options.temperature for s in samplers])
+    scores = scores - xp.max(scores, axis=-1, keepdims=True)
+    floor = column([math.log(o.min_p) if o.min_p else -math.inf for o in options])
+    if any(sampler.filters for sampler in samplers):
+        ranked = -xp.sort(-scores, axis=-1)
+        top_k = column([min(o.top_k or size, size) for o in options], np.int32)
+        weights = xp.exp(ranked) * (xp.arange(size) < top_k)
+        mass = xp.cumsum(weights, axis=-1)
+        top_p = column([o.top_p if o.top_p < 1 else 2 for o in options])
+        inside = xp.sum(mass < top_p * mass[:, -1:], axis=-1, keepdims=True)
+        last = xp.take_along_axis(ranked, xp.minimum(inside, top_k - 1), axis=-1)
+        floor = xp.maximum(floor, last)
+    if xp is np:
+        uniform = np.stack([s.random.random(size, np.float32) for s in samplers])
+    else:
+        keys = mx.array(
+            np.stack([s.random.integers(2**32, size=2, dtype=np.uint32) for s in samplers])
+        )
+        uniform = mx.vmap(lambda key: mx.random.uniform(shape=(size,), key=key))(keys)
+    noise = -xp.log(-xp.log(xp.maximum(uniform, 1e-20)))
+    noise = noise * column([not sampler.greedy for sampler in samplers])
+    return xp.where(scores >= floor, scores + noise, -math.inf)
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _logprob(logits: np.ndarray, token: int, top: int) -> TokenLogprob:
+    logprobs = log_softmax(logits)
+    best = np.argpartition(-logprobs, min(top, len(logprobs) - 1))[:top]
+    best = best[np.lexsort((best, -logprobs[best]))]
+    ranked = dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
+    return TokenLogprob(token, float(logprobs[token]), ranked)
