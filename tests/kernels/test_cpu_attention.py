@@ -120,6 +120,18 @@ def test_sealed_bytes_are_the_portable_codecs(spec):
     np.testing.assert_array_equal(*rows)
 
 
+def test_scores_far_apart_neither_overflow_nor_vanish():
+    spec, rng = CASES[2][0], np.random.default_rng(5)
+    new, q = tokens(rng, spec, 900), queries(rng, spec, 900, 2)
+    results = []
+    for kernels in (CpuKernels(spec), PortableKernels(spec)):
+        step = kernels.begin(prepare(kernels, [(0, 900)]))
+        step.append(0, *new)
+        results.append(floats(step.attend(0, q, 20.0)))
+    assert np.isfinite(results[0]).all()
+    np.testing.assert_allclose(*results, atol=1e-3)
+
+
 def test_a_result_depends_on_neither_slots_nor_the_batch():
     spec, rng = CASES[0][0], np.random.default_rng(3)
     (keys, values), q = tokens(rng, spec, 41), queries(rng, spec, 41, 3)

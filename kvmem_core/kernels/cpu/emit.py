@@ -86,9 +86,9 @@ class Emitter:
     def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         return self.b.shuffle_vector(a, b, constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
-    def splat(self, scalar: Value) -> Value:
-        empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-        return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * LANES)
+    def splat(self, scalar: Value, lanes: int = LANES) -> Value:
+        empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+        return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * lanes)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.call("llvm.fmuladd.v16f32", FLOATS, floats(a), floats(b), floats(c))

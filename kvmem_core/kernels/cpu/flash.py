@@ -1,7 +1,7 @@
 """Attention a page at a time, with a running softmax, for decodes and prefill chunks alike.
 
 A task takes some tokens' queries for one key head through some pages, and leaves a *partial*
-for each query: its weighted values, then a vector of summed weights, then its highest score.
+for each query: its weighted values, then a vector of summed weights, then a score near its peak.
 `merge` joins the partials of tasks that split a context. Scores are in powers of two.
 """
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.kernels.cpu.emit import LANES
+from kvmem_core.kernels.cpu.formats import DECODED_ROWS
 from kvmem_core.kernels.cpu.jit import Kernel, helper, record
 from kvmem_core.kernels.cpu.pages import (
     PACKED,
@@ -24,7 +25,6 @@ from kvmem_core.kernels.cpu.pages import (
     widen,
     widen_factors,
 )
-from kvmem_core.kernels.cpu.tiles import DECODED_ROWS
 from kvmem_core.kernels.cpu.vectors import (
     FLOAT32,
     LOG2E,
@@ -46,7 +46,8 @@ from kvmem_core.kernels.cpu.vectors import (
     write,
 )
 
-_FLOOR = -1e30  # the highest score before any key; finite, so that differences are too
+_FLOOR = -1e30  # the peak before any key; finite, so that differences are too
+_HEADROOM = 8  # scores may pass the peak by this much, which spares most rescaling
 
 
 class Task(NamedTuple):
@@ -81,7 +82,7 @@ def _soften(s: Layout, scores: int, partial: int, rows: int, first: int, end: in
             c, d = mask(c, first - 32, end - 32), mask(d, first - 48, end - 48)
         peak = get_float(partial, sums + LANES)
         top = highest(maximum(maximum(a, b), maximum(c, d)))
-        if top > peak:
+        if top > peak + np.float32(_HEADROOM):
             shrink = exp2(peak - top)
             for i in range(0, sums + LANES, LANES):
                 store(partial, i, load(partial, i) * shrink)
@@ -150,10 +151,13 @@ def attend(
             panel = by_channel, ROW, s.key_dim, 0, 0, 0, by_channel, 0
             call(s.multiply, q, 4 * s.width, rows, scores, ROW, 0, *panel)
 
-        for token in range(low, high):
-            row, end = (token - low) * sharing, offset + token + 1
-            first, end = max(0, end - window), min(PAGE, end)
-            _soften(s, scores + row * ROW, partial + row * stride, sharing, first, end)
+        if offset + 1 >= PAGE and offset + high <= window:  # every query sees the whole page
+            _soften(s, scores, partial, rows, np.int64(0), full)
+        else:
+            for token in range(low, high):
+                row, end = (token - low) * sharing, offset + token + 1
+                first, end = max(0, end - window), min(PAGE, end)
+                _soften(s, scores + row * ROW, partial + row * stride, sharing, first, end)
 
         if s.latent:
             if page & PACKED:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kvmem_core.cache.spec import ITEM_BYTES, PAGE, GroupSpec
 from kvmem_core.kernels.base import Array, Span
-from kvmem_core.kernels.cpu import flash, pages, tiles
+from kvmem_core.kernels.cpu import flash, formats, pages, tiles
 from kvmem_core.kernels.cpu.host import FLOAT32, Floats, HostArray, like, scratch, to_floats, to_mlx
 from kvmem_core.kernels.cpu.memory import HostStorage
 from kvmem_core.kernels.cpu.threads import THREADS, launch
@@ -27,7 +27,7 @@ class CpuKernels:
         self.spec = spec
         self.exact = HostStorage(spec.exact_bytes)
         self.packed = HostStorage(spec.packed_bytes)
-        packs, form = spec.bits < 16, tiles.Paged(spec.bits)
+        packs, form = spec.bits < 16, formats.Paged(spec.bits)
         self.layout = pages.Layout(
             kv_heads=spec.kv_heads,
             key_dim=spec.key_dim,
@@ -41,7 +41,7 @@ class CpuKernels:
             exact_layer=spec.exact_bytes // spec.layers,
             packed_layer=spec.packed_bytes // spec.layers,
             width=-(-max(spec.key_dim, spec.value_dim) // PAGE) * PAGE,
-            multiply=tiles.multiplier(tiles.Dense("float32")).address,
+            multiply=tiles.multiplier(formats.Dense("float32")).address,
             multiply_packed=tiles.multiplier(form).address if packs else 0,
             expand=tiles.expander(form).address if packs else 0,
         )

@@ -1,0 +1,94 @@
+"""The CPU's products and small operations against MLX's own, in float32."""
+
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+pytest.importorskip("numba")
+if sys.platform != "linux":
+    pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
+
+from kvmem_core.kernels.cpu import elementwise, product, target
+from kvmem_core.kernels.cpu.host import HostArray
+from kvmem_core.kernels.cpu.matrix import Matrix
+from kvmem_core.kernels.cpu.memory import Arena
+
+
+def normal(*shape):
+    return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+
+@pytest.mark.parametrize(
+    "dtype, bits, group, outputs, inputs",
+    [
+        (mx.bfloat16, 0, 0, 200, 1000),
+        (mx.bfloat16, 0, 0, 3, 6),
+        (mx.float16, 0, 0, 128, 330),
+        (mx.float32, 0, 0, 70, 777),
+        (mx.bfloat16, 4, 64, 130, 832),
+        (mx.bfloat16, 8, 32, 64, 160),
+        (mx.float16, 4, 128, 65, 896),
+        (mx.float32, 8, 64, 20, 192),
+    ],
+)
+def test_products_and_rows(dtype, bits, group, outputs, inputs):
+    arrays = [normal(outputs, inputs).astype(dtype)]
+    weights = np.array(arrays[0].astype(mx.float32))
+    if bits:
+        codes, *factors = arrays = mx.quantize(arrays[0], group, bits)
+        weights = np.array(
+            mx.dequantize(codes, *(f.astype(mx.float32) for f in factors), group, bits)
+        )
+    matrix = Matrix(Arena(), *arrays, bits=bits)
+    for rows in [*range(14), 17, 25, 200]:
+        x = np.array(normal(1, rows, inputs))[0]
+        rounds = target.BFLOAT_DOT and dtype == mx.bfloat16 and rows >= product.DOT_ROWS
+        tolerance = (0.015 if rounds else 1e-5) * inputs**0.5
+        expected = x.astype(np.float64) @ weights.T
+        np.testing.assert_allclose(np.asarray(matrix(x)), expected, atol=tolerance, rtol=0)
+    index = np.array([[outputs - 1, 0], [2, 0]])
+    np.testing.assert_allclose(np.asarray(matrix.look_up(index)), weights[index], atol=1e-6)
+    for got, expected in zip(matrix.arrays(np.arange(outputs)), arrays, strict=True):
+        assert got.dtype == expected.dtype and mx.array_equal(got, expected)
+    with pytest.raises(IndexError):
+        matrix.look_up(np.array([outputs]))
+    with pytest.raises(ValueError, match="does not fit"):
+        matrix(np.zeros((1, inputs + 1), np.float32))
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 1, 77), (300, 64)])
+def test_norms_and_activations(shape):
+    x, other, weight = normal(*shape) * 30, normal(2, *shape)[1], normal(shape[-1])
+    for got, expected in [
+        (elementwise.rms_norm(x, weight, 1e-5), mx.fast.rms_norm(x, weight, 1e-5)),
+        (elementwise.rms_norm(x, None, 0.5), mx.fast.rms_norm(x, None, 0.5)),
+        (elementwise.swiglu(x, other), nn.silu(x) * other),
+        (elementwise.swiglu(x, weight), nn.silu(x) * weight),
+        (elementwise.gelu_approx(x), nn.gelu_approx(x)),
+    ]:
+        np.testing.assert_allclose(got, expected, atol=2e-6, rtol=1e-5)
+
+
+def test_an_activation_hides_no_nan():
+    got = elementwise.silu(np.array([np.nan, np.inf, -1e30, 1e30], np.float32))
+    assert not np.isfinite(got[:2]).any() and abs(got[2]) < 1e-6 and got[3] > 9e29
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+@pytest.mark.parametrize(
+    "shape, dims", [((3, 2, 5, 64), 64), ((3, 4, 80), 36), ((3, 2, 2, 1, 6), 6)]
+)
+@pytest.mark.parametrize("offset", [0, 41, [7, 0, 300]])
+def test_rope(traditional, shape, dims, offset):
+    x, offset = normal(*shape), mx.array(offset) if isinstance(offset, list) else offset
+    periods = mx.concatenate([1 + mx.arange(dims // 2 - 1) * 2.5, mx.array([mx.inf])])
+    for base, freqs in [(500.0, None), (None, periods)]:
+        options = {"traditional": traditional, "base": base, "freqs": freqs, "scale": 0.5}
+        expected = mx.fast.rope(x, dims, offset=offset, **options)
+        for array in (x, np.array(x).view(HostArray)):
+            got = elementwise.rope(array, dims, offset=offset, **options)
+            assert type(got) is type(array)
+            np.testing.assert_allclose(np.asarray(got), expected, atol=2e-4)
