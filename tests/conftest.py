@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -29,3 +30,15 @@ def smol():
     from kvmem_core.model.files import locate
 
     return str(locate(SMOL))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("qwen3", dtype="bfloat16")` gives the folder of a random model, built once."""
+    from tests.tiny import build
+
+    @functools.cache
+    def folder(model_type="llama", **options):
+        return build(tmp_path_factory.mktemp(model_type), model_type, **options)
+
+    return folder

@@ -49,6 +49,7 @@ ARCHITECTURES = {
     "gemma3": _GEMMA,
     "gemma4": _GEMMA
     | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 128}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
     "gpt_oss": _EXPERTS | {"sliding_window": 32},
     "deepseek_v2": _LATENT
@@ -86,6 +87,10 @@ def build(folder, model_type="llama", *, dtype="float32", seed=0, bits=None, **c
     louder = ("q_proj.weight", "k_proj.weight", "o_proj.weight", "qkv_proj.weight")
     weights = tree_flatten(model.parameters())
     model.load_weights([(n, w * 2 if n.endswith(louder) else w) for n, w in weights])
+    if model_type.startswith("gemma4"):  # it has no attention scale; training puts one here
+        model.load_weights([(n, w / 8) for n, w in weights if "k_norm" in n], strict=False)
+    elif model_type.startswith("gemma"):  # its norms scale by 1 + weight
+        model.load_weights([(n, w * 0) for n, w in weights if "norm" in n], strict=False)
     model.set_dtype(getattr(mx, dtype))
     if bits:
         model, config = utils.quantize_model(model, config, 64, bits)

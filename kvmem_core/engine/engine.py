@@ -51,6 +51,10 @@ class Engine:
         # An engine that nobody holds any more saves its turns and frees the model.
         weakref.finalize(self, worker.stop).atexit = False
 
+    @property
+    def closed(self) -> bool:
+        return self._worker.closed
+
     def chat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
         return self._wait(self._prepare(messages, options))
 
@@ -140,9 +144,10 @@ class Engine:
                 f"context holds {self.context_length}, the reply included"
             )
         if len(tokens) > core.capacity:
+            needed = format_size(core.peak_bytes(len(tokens)))
             raise CapacityError(
-                f"the prompt's {len(tokens)} tokens need {format_size(core.peak_bytes(len(tokens)))}"
-                f" of cache memory, but memory_budget is {format_size(core.pages.budget)}"
+                f"the prompt's {len(tokens)} tokens need {needed} of cache memory, but "
+                f"memory_budget is {format_size(core.pages.budget)}"
             )
         rendering = {name: getattr(options, name) for name in _RENDERING}
         rendering["tools"] = prompt.tools or None

@@ -66,7 +66,8 @@ def _first_change(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> str |
             return f"{where} had another role before"
         texts = [str(message.get("content") or "") for message in (before, after)]
         if texts[0] != texts[1]:
-            return f"{where} differs at character {len(os.path.commonprefix(texts))}"
+            same = len(os.path.commonprefix(texts))  # noqa: RUF071  by characters, on purpose
+            return f"{where} differs at character {same}"
         if before.get("name") != after.get("name"):
             return f"{where} has another speaker's name"
         if _calls(before) != _calls(after):

@@ -1,7 +1,8 @@
 """One step on the device: the forward pass, and sealing the pages that it filled."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import mlx.core as mx
 
@@ -13,7 +14,8 @@ from kvmem_core.model.network import Network, Part
 T = TypeVar("T")
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Work:
     sequence: CachedSequence
     count: int
     logits: int  # wanted for this many of the last tokens

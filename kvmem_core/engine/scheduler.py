@@ -75,9 +75,8 @@ class Scheduler:
         if self.waiting:
             for request in [request for request in self.running if request.idle]:
                 self.suspend(request)
-        elif self.idle and not self.running:
-            if not self.blocked and self._admit(self.idle[0]):
-                self.running.append(self.idle.pop(0))
+        elif self.idle and not (self.running or self.blocked) and self._admit(self.idle[0]):
+            self.running.append(self.idle.pop(0))
         self._admit_waiting()
         while batch := self._pick():
             demand: Demand = collections.Counter()

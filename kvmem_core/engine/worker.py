@@ -79,8 +79,12 @@ class Worker:
             raise
         _workers.add(self)
 
+    @property
+    def closed(self) -> bool:
+        return bool(self._closed) or not self._thread.is_alive()
+
     def check_open(self) -> None:
-        if self._closed or not self._thread.is_alive():
+        if self.closed:
             raise EngineClosedError(self._closed or "an engine cannot be used after os.fork")
 
     def open_core(self) -> "Core":

@@ -61,8 +61,13 @@ class GroupKernels(Protocol):
     """The pages of one group of layers, and the arithmetic on them."""
 
     spec: GroupSpec
-    exact: Storage
-    packed: Storage  # stays empty at 16 bits
+
+    @property
+    def exact(self) -> Storage: ...
+
+    @property
+    def packed(self) -> Storage:
+        """Stays empty at 16 bits."""
 
     def begin(self, spans: Sequence[Span]) -> Pass: ...
 

@@ -112,7 +112,8 @@ class Model:
         self._probe = Probe(self._module, self._settings.get("vocab_size") or len(self.tokenizer))
         self._latent = False
         failures = []
-        for self.route, self._latent, host_arrays in self._routes():
+        for route, latent, host_arrays in self._routes():
+            self.route, self._latent = route, latent
             if self._accelerated:
                 self._accelerated.host_arrays = host_arrays
             layout = self.layout(self._config.kv_bits)

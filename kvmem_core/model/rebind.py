@@ -16,7 +16,7 @@ def rebind(module: Any, **names: Any) -> None:
 
 @functools.cache
 def _subclass(base: type, names: tuple[tuple[str, Any], ...]) -> type:
-    methods = {}
+    methods: dict[str, Any] = {}
     for owner in reversed(base.__mro__):
         methods.update(vars(owner))
     changed = {

@@ -1,0 +1,3 @@
+from kvmem_core.cli import main
+
+main(prog_name="kvmem")

@@ -1,0 +1,41 @@
+"""The options that every adapter takes. All three frameworks are built on pydantic."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, SecretStr
+
+
+class Settings(BaseModel):
+    """None leaves an option to the engine's own default. docs/api.md describes each."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    agent: str | None = None  # one fixed cache id, in place of the framework's identity
+    namespace: str | None = None
+
+    base_url: str | None = None  # use `kvmem serve` there, and load nothing here
+    api_key: SecretStr | None = None
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    reasoning: bool | None = None
+
+    cache_dir: str | Path | None = None
+    kv_bits: int | None = None
+    memory_budget: int | str | None = None
+    disk_budget: int | str | None = None
+    share_prefixes: bool | None = None
+    adapter_path: str | Path | None = None
+    trust_remote_code: bool | None = None
+    kernels: str | None = None
+    prefill_chunk: int | None = None
+    max_batch: int | None = None
+    prefetch: bool | None = None
+    progress: bool | None = None

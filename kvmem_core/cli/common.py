@@ -1,0 +1,53 @@
+"""What the commands share: the engine's options, and printing text that came from users."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
+
+_OPTIONS = {
+    "cache-dir": "Where caches are stored.",
+    "namespace": "Keeps one project's agents apart from another's.",
+    "disk-budget": "Such as 20GiB. 0 writes nothing.",
+    "memory-budget": "For caches, such as 2GiB.",
+    "kv-bits": "4, 8, or 16 for no quantization.",
+    "adapter-path": "A folder with a LoRA adapter.",
+}
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _options(count: int) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for name, text in reversed(list(_OPTIONS.items())[:count]):
+            command = click.option(f"--{name}", metavar="VALUE", help=text)(command)
+        return command
+
+    return decorate
+
+
+def store_options(command: F) -> F:
+    return _options(3)(command)
+
+
+def engine_options(command: F) -> F:
+    """Adds keywords that `Engine` takes as they are: it checks them, and reads the environment."""
+    return _options(len(_OPTIONS))(command)
+
+
+def default_model() -> str:
+    from kvmem_core.kernels import device
+
+    return CPU_MODEL if device.kind() == "cpu" else GPU_MODEL
+
+
+def printable(text: str, *, one_line: bool = False) -> str:
+    """With the characters that would steer a terminal spelt out."""
+    text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
