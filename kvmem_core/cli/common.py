@@ -1,10 +1,15 @@
 """What the commands share: the engine's options, and printing text that came from users."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,3 +56,29 @@ def printable(text: str, *, one_line: bool = False) -> str:
     """With the characters that would steer a terminal spelt out."""
     text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
     return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+def report(as_json: bool, value: object, *lines: str) -> None:
+    """Print `value` for programs, or `lines` for people."""
+    if as_json:
+        click.echo(json.dumps(value, indent=2))
+    else:
+        click.echo("\n".join(printable(line, one_line=True) for line in lines))
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """The keys are the headings. Cells are plain text, never markup."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading, first in rows[0].items():
+        numeric = str(first)[:1].isdigit() and bool(table.columns)
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell), one_line=True)) for cell in row.values()))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # a pipe gets whole lines
+    console.print(table)

@@ -1,0 +1,153 @@
+"""`kvmem doctor`: what this machine runs, and what a model's cache costs on it."""
+
+import dataclasses
+import shutil
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+
+from kvmem_core.cache.spec import PAGE, CacheSpec
+from kvmem_core.cli.common import default_model, engine_options, json_option, print_table, report
+from kvmem_core.cli.text import read_text
+from kvmem_core.config import Config, format_size
+
+if TYPE_CHECKING:
+    from kvmem_core.model.model import Model
+
+_BITS = (4, 8, 16)
+_LENGTHS = (4096, 8192, 16384, 32768)
+_SMALL_KL = 0.02  # about 2% of perplexity
+_CUDA_FIX = 'pip uninstall -y mlx-cpu && pip install --force-reinstall "mlx[cuda13]=={}"'
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--text", type=click.Path(path_type=Path), help="Measure the loss on this file.")
+@click.option("--tokens", type=click.IntRange(4 * PAGE), default=1024, show_default=True)
+@engine_options
+@json_option
+def doctor(
+    model: str | None, text: Path | None, tokens: int, as_json: bool, **options: Any
+) -> None:
+    """Check this machine and a model (default: the demo's), and measure the cache's loss."""
+    from kvmem_core.engine.quality import measure
+    from kvmem_core.kernels import device
+    from kvmem_core.model.model import Model
+
+    config = Config.parse(options)
+    sample = read_text(text) if text else _built_in_text()
+    found: dict[str, Any] = {
+        "versions": {name: version(name) for name in ("kvmem", "mlx", "mlx-lm")},
+        "device": device.kind(),
+        "kernels": device.choose_kernels(config.kernels),
+    }
+    found["warnings"] = _idle_gpu() if found["device"] == "cpu" else []
+    if not as_json:
+        versions = ", ".join(f"{name} {number}" for name, number in found["versions"].items())
+        machine = f"Device:   {found['device']}, with the {found['kernels']} kernels"
+        report(False, None, f"Versions: {versions}", machine, *found["warnings"])
+
+    loaded = Model(model or default_model(), config, lambda key, compute: compute())
+    ids = loaded.tokenizer.encode(sample[: 16 * tokens])[: min(tokens, loaded.context_length)]
+    if len(ids) < 4 * PAGE:
+        raise click.ClickException(f"measuring the loss takes {4 * PAGE} tokens of text at least")
+    found |= _describe(loaded, config)
+    losses = measure(loaded, [np.array(ids, np.int32)], _BITS)
+    for bits, cache in found["kv_bits"].items():
+        cache |= dataclasses.asdict(losses[bits])
+    found |= {"tokens_measured": len(ids), "advice": _advice(losses[4].kl, losses[8].kl)}
+    if as_json:
+        report(True, found)
+    else:
+        _print(found)
+
+
+def _built_in_text() -> str:
+    from pydoc_data.topics import topics  # English prose that every Python ships
+
+    return "\n".join(topics[name] for name in ("objects", "execmodel", "types"))
+
+
+def _idle_gpu() -> list[str]:
+    if not (tool := shutil.which("nvidia-smi")):
+        return []
+    try:
+        cards = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    if not cards.startswith("GPU"):
+        return []
+    card = cards.partition(" (UUID")[0]
+    return [f"{card} is unused. To use it, run: {_CUDA_FIX.format(version('mlx'))}"]
+
+
+def _describe(model: "Model", config: Config) -> dict[str, Any]:
+    budget = model.spare_memory if config.memory_budget is None else config.memory_budget
+    specs = {bits: model.layout(bits).spec for bits in _BITS}
+    lengths = [n for n in _LENGTHS if n <= model.context_length] or [model.context_length]
+    return {
+        "model": model.name,
+        "architecture": model.model_type,
+        "weight_bytes": model.weight_bytes,
+        "context_length": model.context_length,
+        "path": "fast" if model.route.paged_decode else "slow: agents decode one at a time",
+        "layers": _layers(specs[16]),
+        "memory_budget": budget,
+        "kv_bits": {
+            bits: {
+                "bytes_per_token": sum(
+                    (g.exact_bytes if bits == 16 else g.packed_bytes) // PAGE for g in spec.groups
+                ),
+                "agents": {n: budget // spec.bytes_at(n - 1) for n in lengths},
+            }
+            for bits, spec in specs.items()
+        },
+    }
+
+
+def _layers(spec: CacheSpec) -> list[str]:
+    lines = []
+    for group in spec.groups:
+        kind = f"sliding window of {group.window}" if group.window else "full"
+        shape = f"{group.kv_heads} heads, keys of {group.key_dim}, values of {group.value_dim}"
+        if group.latent:
+            kind, shape = f"{kind} latent", f"one vector of {group.key_dim}"
+        lines.append(f"{group.layers} x {kind} attention ({shape})")
+    if spec.state:
+        lines.append(f"recurrent layers ({format_size(spec.state_bytes)} a checkpoint)")
+    return lines
+
+
+def _advice(four: float, eight: float) -> str:
+    if four <= _SMALL_KL:
+        return f"Keep kv_bits=4: its KL is under {_SMALL_KL}."
+    if eight <= _SMALL_KL:
+        return f"Use kv_bits=8 where accuracy matters: at 4 bits the KL is over {_SMALL_KL}."
+    return f"Use kv_bits=16: even at 8 bits the KL is over {_SMALL_KL}."
+
+
+def _print(found: dict[str, Any]) -> None:
+    weights = format_size(found["weight_bytes"])
+    report(
+        False,
+        None,
+        f"Model:    {found['model']} ({found['architecture']}, {weights} of weights)",
+        f"Context:  {found['context_length']} tokens",
+        f"Path:     {found['path']}",
+        *(f"Layers:   {line}" for line in found["layers"]),
+        f"Memory:   {format_size(found['memory_budget'])} for caches",
+        "",
+    )
+    print_table(
+        [
+            {"kv_bits": bits, "Bytes a token": cache["bytes_per_token"]}
+            | {f"Agents at {n // 1024}K": count for n, count in cache["agents"].items()}
+            | {"KL": f"{cache['kl']:.5f}", "Perplexity": f"{cache['perplexity']:.2f}"}
+            for bits, cache in found["kv_bits"].items()
+        ]
+    )
+    report(False, None, "", f"Measured on {found['tokens_measured']} tokens. {found['advice']}")
