@@ -1,0 +1,84 @@
+"""Clean messages to the tokens of a prompt, and to the prefixes that later prompts will share."""
+
+import secrets
+from dataclasses import dataclass, replace
+
+from kvmem_core.chat.dialect import Dialect
+from kvmem_core.chat.encoder import Encoder, Tokens, shared_length
+from kvmem_core.chat.layout import Layout
+from kvmem_core.chat.template import Template, say
+from kvmem_core.chat.values import Json
+from kvmem_core.errors import InvalidRequestError
+
+# Stands for text that is not known yet.
+_GAP = "gap" + secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """One request's tools and switches, applied to any list of messages."""
+
+    template: Template
+    dialect: Dialect
+    encoder: Encoder
+    layout: Layout
+    tools: list[Json]
+    reasoning: bool | None
+
+    def fallbacks(self) -> list["Renderer"]:
+        """Ever plainer layouts, for a history or a schema that the template turns out to refuse."""
+        strict = replace(self.template.habits, late_system=False, any_order=False)
+        return [
+            replace(self, layout=Layout(self.dialect, strict, native, self.encoder.escape))
+            for native in dict.fromkeys([self.layout.native, None])
+        ]
+
+    def text(self, messages: list[Json], *, generate: bool = True) -> str:
+        turns, tools = self.layout.arrange(messages, self.tools)
+        if all(turn["role"] == "system" for turn in turns) and not self._shows_alone(tools):
+            turns.append(say("user", ""))
+        return self.template.render(turns, tools, generate=generate, reasoning=self.reasoning)
+
+    def continuation(self, messages: list[Json]) -> str:
+        """Up to the last character of the last message, even if the template would trim it."""
+        last = messages[-1] | {"content": messages[-1]["content"] + _GAP}
+        return self._before_gap(self.text([*messages[:-1], last], generate=False))
+
+    def prefix(self, messages: list[Json], role: str) -> Tokens:
+        """What every prompt starts with that goes on with a message of this role."""
+        following = [say(role, _GAP)]
+        if role == "assistant":
+            following.append(say("user", "a"))
+        tokens = self.encoder.encode(self._before_gap(self.text(messages + following)))
+        # A last token of text might merge with the text that follows.
+        settled = len(tokens) and int(tokens[-1]) in self.dialect.vocabulary.symbols
+        return tokens if settled else tokens[:-1]
+
+    def shared(self, tokens: Tokens, messages: list[Json], role: str) -> int:
+        try:
+            return shared_length(tokens, self.prefix(messages, role))
+        except InvalidRequestError:
+            return 0
+
+    def settled(self, tokens: Tokens, messages: list[Json]) -> int:
+        """How many tokens stay as they are, whoever speaks next."""
+        try:
+            bare = self.encoder.encode(self.text(messages, generate=False))
+        except InvalidRequestError:
+            bare = tokens
+        roles = {"system": ["user"], "tool": ["assistant"], "user": ["user", "assistant"]}
+        lengths = [
+            self.shared(tokens, messages, r) for r in roles.get(messages[-1]["role"], ["user"])
+        ]
+        return min(shared_length(tokens, bare), *lengths)
+
+    def _shows_alone(self, tools: list[Json]) -> bool:
+        """Many templates show the system text only as a part of the first user message."""
+        return _GAP in self.template.attempt([say("system", _GAP)], tools)
+
+    @staticmethod
+    def _before_gap(text: str) -> str:
+        before, found, _ = text.partition(_GAP)
+        if not found:
+            raise InvalidRequestError("the model's chat template leaves out the last message")
+        return before
