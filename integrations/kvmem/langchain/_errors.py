@@ -1,0 +1,28 @@
+"""Errors that a handler for either LangChain's classes or kvmem's will catch."""
+
+import contextlib
+from collections.abc import Iterator
+
+from langchain_core import exceptions
+
+import kvmem
+
+
+class InvalidRequestError(kvmem.InvalidRequestError, exceptions.ModelInvalidRequestError):
+    pass
+
+
+class ContextOverflowError(kvmem.ContextLengthError, exceptions.ContextOverflowError):
+    pass
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ModelError:
+        raise
+    except kvmem.ContextLengthError as error:
+        raise ContextOverflowError(str(error)) from error
+    except kvmem.InvalidRequestError as error:
+        raise InvalidRequestError(str(error)) from error

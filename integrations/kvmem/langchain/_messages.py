@@ -1,0 +1,93 @@
+"""LangChain's messages, in the shapes that the engine takes."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
+
+from kvmem.langchain._errors import InvalidRequestError
+from kvmem.langchain._replies import UNPARSED
+
+_TEXT = ("text", "text-plain", "input_text", "output_text")
+_REASONING = ("reasoning", "thinking", "redacted_thinking")
+# Blocks that repeat what `AIMessage.tool_calls` holds.
+_CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call")
+
+
+def to_engine(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
+    return [_convert(message, index) for index, message in enumerate(messages)]
+
+
+def _convert(message: BaseMessage, index: int) -> dict[str, Any]:
+    text, reasoning = _content(message, index)
+    result: dict[str, Any] = {"role": _role(message, index), "content": text}
+    if message.name:
+        result["name"] = message.name
+    if isinstance(message, ToolMessage):
+        result["tool_call_id"] = message.tool_call_id
+    if isinstance(message, AIMessage):
+        if reasoning := reasoning or message.additional_kwargs.get("reasoning_content", ""):
+            result["reasoning_content"] = reasoning
+        if calls := _calls(message):
+            result["tool_calls"] = calls
+    return result
+
+
+def _role(message: BaseMessage, index: int) -> str:
+    match message:
+        case SystemMessage():
+            return "system"
+        case HumanMessage():
+            return "user"
+        case AIMessage():
+            return "assistant"
+        case ToolMessage() | FunctionMessage():
+            return "tool"
+        case ChatMessage():
+            return message.role
+    raise InvalidRequestError(f"message {index} is a {type(message).__name__}, which has no role")
+
+
+def _content(message: BaseMessage, index: int) -> tuple[str, str]:
+    """The message's text and its reasoning."""
+    if isinstance(message.content, str):
+        return message.content, ""
+    own = isinstance(message, AIMessage)
+    texts, thoughts = [], []
+    for block in message.content:
+        if isinstance(block, str):
+            texts.append(block)
+        elif (kind := block.get("type")) in _TEXT and isinstance(block.get("text"), str):
+            texts.append(block["text"])
+        elif own and kind in _REASONING:
+            thoughts.append(block.get(kind) or "")
+        elif not (own and kind in _CALLS):
+            raise InvalidRequestError(
+                f"message {index} has a content block of type {kind!r}, but kvmem reads only text"
+            )
+    # A streamed reply's blocks are pieces of one text, which must come back as it was written.
+    return ("" if own else "\n").join(texts), "".join(thoughts)
+
+
+def _calls(message: AIMessage) -> list[dict[str, Any]]:
+    calls: list[tuple[str | None, str | None, str]] = [
+        (call["id"], call["name"], json.dumps(call["args"], ensure_ascii=False, default=str))
+        for call in message.tool_calls
+    ]
+    calls += [
+        (call["id"], call["name"], (call["args"] or "").removeprefix(UNPARSED))
+        for call in message.invalid_tool_calls
+    ]
+    return [
+        {"type": "function", "id": id, "function": {"name": name or "unknown", "arguments": text}}
+        for id, name, text in calls
+    ]

@@ -1,0 +1,270 @@
+"""`ChatKVMem`. It holds configuration only, so it can be copied and pickled."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, cast
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseChatModel, LanguageModelInput, ModelProfile
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    convert_to_messages,
+)
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tools import BaseTool
+from pydantic import ConfigDict, model_validator
+
+import kvmem
+from kvmem._adapter import backend, backend_async, request_options
+from kvmem._settings import Settings
+from kvmem.langchain import _schemas as schemas
+from kvmem.langchain._errors import InvalidRequestError, translated
+from kvmem.langchain._identity import agent_id, call_metadata
+from kvmem.langchain._messages import to_engine
+from kvmem.langchain._profile import CAPABILITIES, Profile
+from kvmem.langchain._replies import ChunkWriter, to_result
+
+# What the OpenAI and Ollama models call our options.
+_ALIASES = {
+    "max_completion_tokens": "max_tokens",
+    "model_name": "model",
+    "num_predict": "max_tokens",
+    "stop_sequences": "stop",
+}
+# Keywords of a call that are LangChain's own business, or that ask for what always holds.
+_NOT_FOR_ENGINE = ("model", "stream", "stream_usage", "strict", "ls_structured_output_format")
+
+
+class ChatKVMem(BaseChatModel, Settings):
+    """A local chat model that keeps a KV cache for each agent, across turns and processes.
+
+    One instance can serve a whole graph. The model is loaded by the first call.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    stop: list[str] | str | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    streaming: bool | None = None
+
+    # Accepted so that a hosted model's arguments can stay as they are. They have no effect.
+    timeout: float | None = None
+    max_retries: int | None = None
+    stream_usage: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rename(cls, values: Any) -> Any:
+        return _renamed(values) if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _complete_profile(self) -> Self:
+        profile = Profile({**CAPABILITIES, **(self.profile or {})})
+        profile.settings = Settings(**{name: getattr(self, name) for name in Settings.model_fields})
+        self.profile = cast(ModelProfile, profile)
+        return self
+
+    @property
+    def engine(self) -> "kvmem.Engine | kvmem.Client":
+        """Shared by all adapters with these engine options. A `Client` if `base_url` is set."""
+        return backend(self)
+
+    @property
+    def _llm_type(self) -> str:
+        return "kvmem"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        names = {"model", "base_url", "adapter_path", "kv_bits", "logprobs", "top_logprobs"}
+        given = self.model_dump(mode="json", include=names, exclude_none=True)
+        return given | request_options(self) | {"stop_sequences": self.stop}
+
+    def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
+        kwargs.pop("agent", None)  # who asks does not change the answer
+        return super()._get_llm_string(stop, **kwargs)
+
+    # LangChain gives `_stream` neither the call's config nor, as a rule, a run manager. So the
+    # agent is named in these four methods, which have the config.
+
+    def invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return super().invoke(input, config, **self._with_agent(input, config, kwargs))
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return await super().ainvoke(input, config, **self._with_agent(input, config, kwargs))
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        return super().stream(input, config, **self._with_agent(input, config, kwargs))
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        return super().astream(input, config, **self._with_agent(input, config, kwargs))
+
+    def _with_agent(
+        self, input: LanguageModelInput, config: RunnableConfig | None, kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        if kwargs.get("agent") or self.agent:
+            return kwargs
+        messages = self._convert_input(input).to_messages()
+        return kwargs | {"agent": agent_id(call_metadata(config), messages)}
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        settings, options = self._request(messages, stop, run_manager, kwargs)
+        prompt = to_engine(messages)
+        with translated():
+            return to_result(backend(settings).chat(prompt, **options), settings.model)
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        settings, options = self._request(messages, stop, run_manager, kwargs)
+        prompt = to_engine(messages)
+        with translated():
+            engine = await backend_async(settings)
+            return to_result(await engine.achat(prompt, **options), settings.model)
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        settings, options = self._request(messages, stop, run_manager, kwargs)
+        prompt, writer = to_engine(messages), ChunkWriter(settings.model)
+        with (
+            translated(),
+            contextlib.closing(backend(settings).stream(prompt, **options)) as chunks,
+        ):
+            for chunk in chunks:
+                yield from writer.pieces(chunk)
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        settings, options = self._request(messages, stop, run_manager, kwargs)
+        prompt, writer = to_engine(messages), ChunkWriter(settings.model)
+        with translated():
+            engine = await backend_async(settings)
+            async with contextlib.aclosing(engine.astream(prompt, **options)) as chunks:
+                async for chunk in chunks:
+                    for piece in writer.pieces(chunk):
+                        yield piece
+
+    def _request(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None,
+        run_manager: CallbackManagerForLLMRun | AsyncCallbackManagerForLLMRun | None,
+        kwargs: dict[str, Any],
+    ) -> tuple[Self, dict[str, Any]]:
+        """The settings that choose the engine, and the keywords for its `chat`."""
+        given = {k: v for k, v in _renamed({"stop": stop, **kwargs}).items() if v is not None}
+        settings = self.model_copy(update={"model": given["model"]}) if "model" in given else self
+        options = request_options(self) | {"stop": self.stop, "top_logprobs": self.top_logprobs}
+        options |= {name: value for name, value in given.items() if name not in _NOT_FOR_ENGINE}
+        if not options.get("agent"):
+            metadata = call_metadata() | (run_manager.metadata if run_manager else {})
+            options["agent"] = self.agent or agent_id(metadata, messages)
+        if (logprobs := options.pop("logprobs", self.logprobs)) is not None:
+            options["top_logprobs"] = (options["top_logprobs"] or 0) if logprobs else None
+        tools = schemas.to_tools(options.get("tools", ()))
+        options["tools"] = tools or None
+        options["tool_choice"] = schemas.to_tool_choice(options.get("tool_choice"), tools)
+        if "response_format" in options:
+            options["response_format"] = schemas.to_response_format(options["response_format"])
+        return settings, options
+
+    def bind(self, **kwargs: Any) -> Any:
+        # A binding's `bind_tools` goes to the model inside and forgets the binding's keywords.
+        # Those that are fields are therefore set on that model too.
+        fields = {k: v for k, v in _renamed(kwargs).items() if k in type(self).model_fields}
+        return BaseChatModel.bind(self.model_copy(update=fields) if fields else self, **kwargs)
+
+    def bind_tools(
+        self,
+        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: dict[str, Any] | str | bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """`tool_choice` is "auto", "none", "any", "required" or a tool's name."""
+        converted = schemas.to_tools(tools)
+        if (choice := schemas.to_tool_choice(tool_choice, converted)) is not None:
+            kwargs["tool_choice"] = choice
+        return self.bind(tools=converted, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type | None = None,
+        *,
+        method: Literal["json_schema", "function_calling", "json_mode"] = "json_schema",
+        include_raw: bool = False,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Decoding follows the schema, except in "json_mode", which ensures only a JSON object."""
+        if method not in ("json_schema", "function_calling", "json_mode"):
+            raise InvalidRequestError(
+                f"method must be 'json_schema', 'function_calling' or 'json_mode', not {method!r}"
+            )
+        if schema is None and method != "json_mode":
+            raise InvalidRequestError(f"the method {method!r} needs a schema")
+        if schema is not None:
+            kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
+        if method == "function_calling":
+            tools = schemas.to_tools([schema])
+            name = tools[0]["function"]["name"]
+            model = self.bind_tools(tools, tool_choice=name, parallel_tool_calls=False, **kwargs)
+            parser = schemas.tool_parser(schema, name)
+        else:
+            wanted = {"type": "json_object"} if method == "json_mode" else schema
+            model = self.bind(response_format=schemas.to_response_format(wanted), **kwargs)
+            parser = schemas.text_parser(schema)
+        return schemas.with_raw(model, parser) if include_raw else model | parser
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
+    ) -> int:
+        """The `input_tokens` that a call would report."""
+        if not messages:
+            return 0
+        prompt = to_engine(convert_to_messages(messages))
+        with translated():
+            return self.engine.count_tokens(
+                prompt, tools=schemas.to_tools(tools or ()) or None, reasoning=self.reasoning
+            )
+
+    def get_num_tokens(self, text: str) -> int:
+        if self.custom_get_token_ids:
+            return super().get_num_tokens(text)
+        count = self.get_num_tokens_from_messages
+        return count([HumanMessage(text)]) - count([HumanMessage("")])
+
+
+def _renamed(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {_ALIASES.get(name, name): value for name, value in options.items()}

@@ -1,0 +1,110 @@
+"""Tools, tool choices and output schemas in OpenAI's shapes, and the parsers for their results."""
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from langchain_core.exceptions import OutputParserException
+from langchain_core.output_parsers import (
+    JsonOutputKeyToolsParser,
+    JsonOutputParser,
+    PydanticOutputParser,
+    PydanticToolsParser,
+)
+from langchain_core.outputs import ChatGeneration, Generation
+from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.utils.pydantic import is_basemodel_subclass
+
+from kvmem.langchain._errors import InvalidRequestError
+
+_FORMAT_TYPES = ("text", "json_object", "json_schema")
+
+
+def to_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:
+    return [convert_to_openai_tool(tool) for tool in tools]
+
+
+def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
+    if choice is None or choice is False:
+        return None
+    if choice is True or choice == "any":
+        return "required"
+    if not isinstance(choice, str) or choice in ("auto", "none", "required"):
+        return choice
+    names = [tool.get("function", {}).get("name") for tool in tools]
+    if choice not in names:
+        raise InvalidRequestError(f"tool_choice names {choice!r}, but the tools are {names}")
+    return {"type": "function", "function": {"name": choice}}
+
+
+def to_response_format(schema: Any) -> dict[str, Any]:
+    """From a pydantic class, a TypedDict, a JSON schema, a tool, or a format as OpenAI has it."""
+    if isinstance(schema, Mapping):
+        if schema.get("type") in _FORMAT_TYPES:
+            return dict(schema)
+        if "schema" in schema and "name" in schema:
+            return {"type": "json_schema", "json_schema": dict(schema)}
+        if not schema.keys() & {"name", "function"}:
+            return _format(schema.get("title", "output"), schema)
+    elif hasattr(schema, "model_json_schema"):  # as a tool, a recursive model loses its depth
+        return _format(schema.__name__, schema.model_json_schema())
+    function = convert_to_openai_tool(schema)["function"]
+    return _format(function["name"], function.get("parameters", {}))
+
+
+def _format(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": dict(schema)}}
+
+
+def _is_model(schema: Any) -> bool:
+    return isinstance(schema, type) and is_basemodel_subclass(schema)
+
+
+def tool_parser(schema: Any, name: str) -> Runnable[Any, Any]:
+    if _is_model(schema):
+        return _ModelCall(tools=[schema], first_tool_only=True)
+    return _JsonCall(key_name=name, first_tool_only=True)
+
+
+def text_parser(schema: Any) -> Runnable[Any, Any]:
+    return _ModelText(pydantic_object=schema) if _is_model(schema) else _JsonText()
+
+
+class _Whole:
+    """The stock parsers turn an object that was cut short into a smaller one, or into None."""
+
+    def parse_result(self, result: list[Generation], *, partial: bool = False) -> Any:
+        reply = result[0]
+        metadata = reply.message.response_metadata if isinstance(reply, ChatGeneration) else {}
+        if metadata.get("finish_reason") == "length":
+            raise OutputParserException(
+                "the reply reached max_tokens before the object was complete",
+                llm_output=reply.text,
+            )
+        return super().parse_result(result, partial=partial)  # type: ignore[misc]
+
+
+class _ModelCall(_Whole, PydanticToolsParser):
+    pass
+
+
+class _JsonCall(_Whole, JsonOutputKeyToolsParser):
+    pass
+
+
+class _ModelText(_Whole, PydanticOutputParser[Any]):
+    pass
+
+
+class _JsonText(_Whole, JsonOutputParser):
+    pass
+
+
+def with_raw(model: Runnable[Any, Any], parser: Runnable[Any, Any]) -> Runnable[Any, Any]:
+    """Gives `raw`, `parsed` and `parsing_error`, as `include_raw=True` promises."""
+    parsed = RunnablePassthrough.assign(
+        parsed=itemgetter("raw") | parser, parsing_error=lambda _: None
+    )
+    failed = RunnablePassthrough.assign(parsed=lambda _: None)
+    return RunnableMap(raw=model) | parsed.with_fallbacks([failed], exception_key="parsing_error")
