@@ -13,6 +13,7 @@ from kvmem_core.chat.demand import Demand
 from kvmem_core.chat.dialect import Dialect
 from kvmem_core.chat.encoder import Encoder
 from kvmem_core.chat.rules import json_rule, parameters_schema
+from kvmem_core.chat.runaway import TokenKinds
 from kvmem_core.chat.values import dumps
 from kvmem_core.errors import InvalidRequestError
 
@@ -39,10 +40,7 @@ class Compiler:
         table = _Table(pieces, sorted(controls), ends[0], self._tokenize)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(table), eos_token=ends)
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
-        self.unfinished = np.array([bool(piece) for piece in pieces])
-        self.unfinished[ends] = False
-        self.letters = [self._singles[letter] for letter in b"aA" if letter in self._singles]
-        self.leading_digits = np.array([len(p) - len(p.lstrip(b"0123456789")) for p in pieces])
+        self.kinds = TokenKinds(pieces, ends)
 
     def check(self, demand: Demand) -> None:
         """Compiles each schema alone, so that an error can say which one is at fault."""
@@ -54,6 +52,11 @@ class Compiler:
             close = '"oneOf"' not in dumps(demand.schema)
             rule = json_rule(schema.narrowed(demand.schema, close=close), lenient=False)
             _check("the schema in response_format", rule)
+            for node in schema.walk(demand.schema):
+                least = node.get("minProperties")
+                if isinstance(least, int) and least > max(1, len(schema.required(node))):
+                    reason = "minProperties, because a grammar cannot keep keys distinct"
+                    raise _refusal("the schema in response_format", reason)
 
     def matcher(self, grammar: str) -> Matcher:
         return self._compiled(grammar)()

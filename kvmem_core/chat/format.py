@@ -73,7 +73,7 @@ class ChatFormat:
         with self._compiler_lock:
             if self._compiler is None:
                 self._compiler = Compiler(self._dialect, self._encoder, self._width)
-        return Constraint(prompt.expectation, self._compiler)
+        return Constraint(prompt.expectation, self._compiler, prompt.options.max_tokens)
 
     def parser(self, prompt: Prompt) -> ReplyParser:
         plain = self._template.plain

@@ -1,32 +1,27 @@
 """Which tokens may come next in one reply."""
 
-import re
-
 import numpy as np
 from numpy.typing import NDArray
 
 from kvmem_core.chat.compiler import Compiler, Matcher
 from kvmem_core.chat.rules import Rules
+from kvmem_core.chat.runaway import Brake
 from kvmem_core.chat.scanner import Expectation, Scanner
 from kvmem_core.errors import KVMemError
-
-# JSON puts no bound on digits. These are the most that a 64-bit integer or a double can use.
-_NUMBER_PARTS = (
-    (re.compile(rb"\d[eE][+-]?(\d*)\Z"), 2),
-    (re.compile(rb"\d\.(\d*)\Z"), 15),
-    (re.compile(rb"(\d+)\Z"), 20),
-)
 
 
 class Constraint:
     """Reasoning and prose are free. From the start of a call or of JSON, a grammar holds."""
 
-    def __init__(self, expectation: Expectation, compiler: Compiler) -> None:
+    def __init__(
+        self, expectation: Expectation, compiler: Compiler, max_tokens: int | None
+    ) -> None:
         self._demand = demand = expectation.demand
         self._vocabulary = expectation.dialect.vocabulary
         self._compiler = compiler
         self._scanner = Scanner(expectation)
-        self._recent = b""
+        self._brake = Brake(compiler.kinds, max_tokens)
+        self._json_calls = expectation.syntax.fields is None
         # With tool_choice="none" the tools stay in the prompt, so that its start does not change.
         trigger = "" if demand.callable else expectation.syntax.trigger
         self._banned = self._vocabulary.tokens_by_symbol.get(trigger)
@@ -48,23 +43,24 @@ class Constraint:
         compiler = self._compiler
         if not self._matchers:
             if self._demand.forced:
-                return compiler.unfinished.copy()
+                return compiler.kinds.unfinished.copy()
             if self._banned is None:
                 return None
-            return np.arange(len(compiler.unfinished)) != self._banned
+            return np.arange(len(compiler.kinds.unfinished)) != self._banned
         masks = [(compiler.mask(matcher), matcher) for matcher in self._matchers]
         mask = np.any([mask for mask, matcher in masks if not matcher.is_error()], axis=0)
         if not mask.any():
             reason = self._matchers[0].get_error().partition("\n")[0] or "no token fits"
             raise KVMemError(f"the reply could not be held to its schema: {reason}")
-        return self._bound_number(np.asarray(mask))
+        json = self._json_calls or self._scanner.phase != "call"
+        return self._brake.narrow(np.asarray(mask), json=json)
 
     def accept(self, token: int) -> None:
         scanner = self._scanner
         spans = scanner.feed(token)
         if scanner.ended:
             return
-        self._recent = (self._recent + self._vocabulary.piece(token))[-32:]
+        self._brake.accept(token, self._vocabulary.piece(token))
         if scanner.phase == "reasoning" or (scanner.free and not self._demand.forced):
             self._matchers = []
         elif self._matchers:
@@ -77,12 +73,3 @@ class Constraint:
             self._calls = []
         else:
             self._matchers = [matcher.deep_copy() for matcher in self._after_reasoning]
-
-    def _bound_number(self, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        if mask[self._compiler.letters].any():
-            return mask  # within a string
-        for pattern, most in _NUMBER_PARTS:
-            if found := pattern.search(self._recent):
-                bounded = mask & (self._compiler.leading_digits <= max(most - len(found[1]), 0))
-                return bounded if bounded.any() else mask
-        return mask

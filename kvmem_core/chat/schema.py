@@ -74,6 +74,10 @@ def narrowed(schema: Json, *, close: bool = True) -> Json:
         node.pop("x-guidance", None)
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
+        if node.get("format") == "email":
+            node.setdefault(
+                "pattern", "^[^@]{1,64}@"
+            )  # the standard's bound, which llguidance lacks
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
         listed = properties(node)

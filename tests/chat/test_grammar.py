@@ -293,3 +293,24 @@ def test_the_mask_is_as_wide_as_the_logits_and_bars_their_padding():
     mask = run.constraint.mask()
     assert mask.shape == (len(run.model.tokenizer) + 7,)
     assert not mask[-7:].any()
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "loop"),
+    [
+        ({"type": "object"}, '{"a": [', '"same thing", '),
+        (PERSON, '{"name": "', "so on and "),
+        ({"properties": {"n": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}}, "", '{"n": '),
+    ],
+)
+def test_a_loop_is_wound_up_before_the_token_limit(schema, start, loop):
+    run = Run("smollm2", response_format=schema_format(schema), max_tokens=200)
+    assert run.write(start + loop * 100)
+    jsonschema.validate(json.loads(run.wander(random.Random(0)).text), schema)
+
+
+def test_neither_a_repeat_with_room_nor_a_list_that_is_just_long_is_wound_up():
+    array = schema_format({"type": "array"})
+    assert Run("smollm2", response_format=array, max_tokens=1000).write(str([0] * 100)) == ""
+    numbers = str(random.Random(0).sample(range(1000), 40))
+    assert Run("smollm2", response_format=array, max_tokens=100).write(numbers) == ""
