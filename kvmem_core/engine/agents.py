@@ -150,30 +150,32 @@ class Agents:
         stored.pin(self._store, name, pinned)
         self._worker.call(lambda core: setattr(core.residents.get(name), "pinned", pinned))
 
-    def _list(self, namespace: str, id: str | None) -> builtins.list[AgentInfo]:
+    def _list(self, namespace: str | None, id: str | None) -> builtins.list[AgentInfo]:
+        """None matches everything."""
         self._worker.check_open()
         try:
             on_disk = stored.list_agents(self._store, namespace, id)
         except StorageError:
             on_disk = []
         warm = self._worker.call(lambda core: _in_memory(core, namespace, id, on_disk))
-        merged = {info.id: info for info in (*on_disk, *warm)}
+        merged = {(info.namespace, info.id): info for info in (*on_disk, *warm)}
         return sorted(merged.values(), key=lambda info: -info.last_used)
 
 
 def _in_memory(
-    core: "Core", namespace: str, id: str | None, on_disk: list[AgentInfo]
+    core: "Core", namespace: str | None, id: str | None, on_disk: list[AgentInfo]
 ) -> list[AgentInfo]:
-    saved = {info.id: info for info in on_disk}
+    saved = {Name(info.namespace, info.id): info for info in on_disk}
     found = []
     for name, agent in core.residents.agents.items():
-        if name.namespace != namespace or id not in (None, name.agent) or not agent.held:
+        wanted = namespace in (None, name.namespace) and id in (None, name.agent)
+        if not wanted or not agent.held:
             continue
         branches, pages = agent.branches, set(agent.pages())
-        if not pages and not (name.agent in saved and core.store.folder):
+        if not pages and not (name in saved and core.store.folder):
             continue
         latest = branches[-1]
-        info = saved.get(name.agent) or AgentInfo(name.agent, namespace, "hot", 0, 0, 0)
+        info = saved.get(name) or AgentInfo(name.agent, name.namespace, "hot", 0, 0, 0)
         if latest.last_used >= info.last_used:
             info = dataclasses.replace(
                 info,

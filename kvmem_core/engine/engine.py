@@ -59,10 +59,7 @@ class Engine:
         return self._wait(self._prepare(messages, options))
 
     async def achat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
-        request = await asyncio.to_thread(self._prepare, messages, options)
-        chunks = [chunk async for chunk in self._events_async(request)]
-        assert chunks[-1].reply
-        return chunks[-1].reply
+        return await self._wait_async(messages, options)
 
     def stream(
         self, messages: Messages, **options: Unpack[ChatArguments]
@@ -175,6 +172,15 @@ class Engine:
         *_, last = self._events(request)
         assert last.reply
         return last.reply
+
+    async def _wait_async(
+        self, messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
+    ) -> Reply:
+        """The server also primes through this, since a task can be cancelled."""
+        request = await asyncio.to_thread(self._prepare, messages, arguments, generate=generate)
+        chunks = [chunk async for chunk in self._events_async(request)]
+        assert chunks[-1].reply
+        return chunks[-1].reply
 
     def _events(self, request: Request) -> Generator[Chunk, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
