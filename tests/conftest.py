@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -42,3 +43,21 @@ def tiny(tmp_path_factory):
         return build(tmp_path_factory.mktemp(model_type), model_type, **options)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def stock():
+    """`stock(folder)` gives that model as mlx-lm itself runs it, to compare with."""
+    from tests.tiny import Stock
+
+    return functools.cache(Stock)
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """`serve(model_folder, cache_dir)` gives the base URL of a real server, started once."""
+    from tests.server.running import serving
+
+    with contextlib.ExitStack() as servers:
+        start = functools.cache(lambda *pair: servers.enter_context(serving(*pair)))
+        yield lambda model_folder, cache_dir: start(str(model_folder), str(cache_dir))

@@ -1,6 +1,7 @@
 """A local LLM backend for agent frameworks, with a persistent 4-bit KV cache for each agent."""
 
 from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING
 
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import (
@@ -14,6 +15,19 @@ from kvmem_core.errors import (
 )
 from kvmem_core.types import AgentInfo, Chunk, InvalidToolCall, Reply, ToolCall
 
+if TYPE_CHECKING:
+    from kvmem_core.client.client import Client
+else:
+
+    def __getattr__(name: str) -> type:
+        """httpx would double the time that `import kvmem` takes."""
+        if name != "Client":
+            raise AttributeError(f"module 'kvmem' has no attribute {name!r}")
+        from kvmem_core.client.client import Client
+
+        return Client
+
+
 try:
     __version__ = version("kvmem")
 except PackageNotFoundError:  # run from a checkout
@@ -23,6 +37,7 @@ __all__ = [
     "AgentInfo",
     "CapacityError",
     "Chunk",
+    "Client",
     "ContextLengthError",
     "Engine",
     "EngineClosedError",

@@ -1,0 +1,127 @@
+"""HTTP to one server, with every failure turned into one of kvmem's errors."""
+
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, TypeVar
+
+import httpx
+
+from kvmem_core import wire
+from kvmem_core.errors import EngineClosedError, InvalidRequestError, KVMemError
+
+T = TypeVar("T")
+
+# A long prompt on a busy CPU can take any time, so only connecting is limited.
+_TIMEOUT = httpx.Timeout(None, connect=10)
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32)
+
+
+def json_body(value: Any) -> dict[str, Any]:
+    """Keywords for `send`."""
+    try:
+        return {"content": wire.dumps(value), "headers": {"Content-Type": "application/json"}}
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the request is not plain JSON: {error}") from error
+
+
+class Connection:
+    def __init__(self, base_url: str, api_key: str | None) -> None:
+        url = _parse(base_url)
+        self.url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
+        local = wire.is_loopback(url.host)
+        self._settings: dict[str, Any] = {
+            "base_url": f"{self.url}/v1/",
+            "headers": _authorization(api_key or os.environ.get("KVMEM_API_KEY")),
+            "timeout": _TIMEOUT,
+            "limits": _LIMITS,
+            "trust_env": not local,  # a proxy's loopback is not ours
+            "verify": httpx.create_ssl_context(),  # slow to make, so made once
+        }
+        self._http = httpx.Client(**self._settings)
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        self._http.close()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise EngineClosedError("the client is closed")
+
+    def call(self, method: str, path: str, read: Callable[[Any], T], **request: Any) -> T:
+        with self.send(method, path, **request) as response:
+            return self.decode(response.read(), read)
+
+    @contextlib.contextmanager
+    def send(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+        """Leaving before the response's end drops the connection, which cancels the request."""
+        with self._translating(), self._http.stream(method, path, **request) as response:
+            if not response.is_success:
+                response.read()
+                raise self._failure(response)
+            yield response
+
+    @contextlib.asynccontextmanager
+    async def asend(self, method: str, path: str, **request: Any) -> AsyncIterator[httpx.Response]:
+        # A pool would belong to one event loop, and callers start and close many.
+        with self._translating():
+            async with (
+                httpx.AsyncClient(**self._settings) as http,
+                http.stream(method, path, **request) as response,
+            ):
+                if not response.is_success:
+                    await response.aread()
+                    raise self._failure(response)
+                yield response
+
+    def decode(self, text: str | bytes, read: Callable[[Any], T]) -> T:
+        self.check_open()
+        try:
+            data = json.loads(text)
+            if "error" not in data:
+                return read(data)
+            failure = wire.read_error(data["error"])
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise KVMemError(f"{self.url} does not answer as a kvmem server does") from error
+        raise failure
+
+    def _failure(self, response: httpx.Response) -> KVMemError:
+        try:
+            return wire.read_error(response.json()["error"])
+        except (ValueError, LookupError, TypeError):
+            status = f"{response.status_code} {response.reason_phrase}"
+            return KVMemError(f"{self.url} answered {status}; is it a kvmem server?")
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        self.check_open()
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            message = f"cannot reach {self.url} ({error}); is `kvmem serve` running there?"
+            raise KVMemError(message) from error
+        except httpx.HTTPError as error:
+            self.check_open()
+            raise KVMemError(f"the connection to {self.url} failed: {error!r}") from error
+        except RuntimeError:  # httpx's, if another thread has just closed the client
+            self.check_open()
+            raise
+
+
+def _parse(base_url: str) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL, TypeError, ValueError):
+        url = httpx.URL(base_url)
+        plain = not (url.query or url.fragment) and (url.port or 0) < 65536
+        if url.scheme in ("http", "https") and url.host and plain:
+            return url
+    raise InvalidRequestError(f"base_url must look like http://127.0.0.1:8000, not {base_url!r}")
+
+
+def _authorization(key: str | None) -> dict[str, str]:
+    if key is None or key == "":
+        return {}
+    if not isinstance(key, str) or not (key.isascii() and key.strip().isprintable()):
+        raise InvalidRequestError("api_key must be a string of visible ASCII")
+    return {"Authorization": f"Bearer {key.strip()}".strip()}

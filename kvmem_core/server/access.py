@@ -1,0 +1,85 @@
+"""Who may call the server, and which namespace they see."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from kvmem_core.errors import InvalidRequestError
+from kvmem_core.options import check_name
+from kvmem_core.server.failures import RefusedError
+from kvmem_core.wire import is_loopback
+
+_KEY = re.compile(r"[!-~]+")
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
+
+
+@dataclass(frozen=True)
+class Access:
+    """With no keys, anyone who can connect may do anything.
+
+    `keys` maps a key's digest to its namespace, or to None for all of them. `hosts` are the names
+    accepted in the Host header beside loopback's; None accepts any.
+    """
+
+    keys: Mapping[bytes, str | None] = field(default_factory=dict, repr=False)
+    hosts: frozenset[str] | None = frozenset()
+
+    @classmethod
+    def parse(
+        cls, address: str = "127.0.0.1", keys: Iterable[str] = (), hosts: Iterable[str] = ()
+    ) -> "Access":
+        """For a server that listens on `address`. Each key is `KEY` or `KEY:NAMESPACE`."""
+        table: dict[bytes, str | None] = {}
+        for entry in keys:
+            key, tied, name = entry.strip().partition(":")
+            if not _KEY.fullmatch(key):
+                raise InvalidRequestError("an API key must be visible ASCII, with no spaces")
+            namespace = check_name("a key's namespace", name.strip()) if tied else None
+            if table.setdefault(_digest(key), namespace) != namespace:
+                raise InvalidRequestError("one API key is given twice, with different namespaces")
+        names = frozenset(_host_name(host) or host.lower() for host in hosts)
+        if not table and (names or not is_loopback(address)):
+            raise InvalidRequestError(
+                f"serving on {min(names, default=address)!r} needs an API key, since it is not "
+                "loopback: set KVMEM_API_KEY, or give --api-key-file or --api-key"
+            )
+        return cls(table, names if names or is_loopback(address) else None)
+
+    @property
+    def namespaces(self) -> set[str]:
+        return {namespace for namespace in self.keys.values() if namespace}
+
+    def check_site(self, headers: Mapping[str, str]) -> None:
+        """Keeps web pages out: by Host those that rebind their name, and by Origin the rest."""
+        host = headers.get("host", "").lower()
+        name = _host_name(host)
+        if self.hosts is not None and not (name in self.hosts or is_loopback(name)):
+            message = f"the Host {host!r} is not this server's; see --allow-host"
+            raise RefusedError(message, 403, "host_not_allowed")
+        origin = headers.get("origin")
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+            message = f"pages from {origin!r} may not call this server"
+            raise RefusedError(message, 403, "origin_not_allowed")
+
+    def authenticate(self, headers: Mapping[str, str]) -> str | None:
+        """The namespace that the caller's key is tied to, if any."""
+        if not self.keys:
+            return None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        # Looking up a digest takes a time that says nothing about the keys.
+        digest = _digest(key.strip())
+        if scheme.lower() != "bearer" or digest not in self.keys:
+            problem = "the API key is wrong" if key else "this server needs an API key"
+            message = f"{problem}: send it as 'Authorization: Bearer KEY'"
+            raise RefusedError(message, 401, "invalid_api_key")
+        return self.keys[digest]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _host_name(host: str) -> str:
+    match = _HOST.fullmatch(host.lower())
+    return match[1] or match[2] if match else ""

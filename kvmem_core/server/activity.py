@@ -1,0 +1,80 @@
+"""What the server has done: recent turns for the dashboard, and Prometheus metrics."""
+
+import collections
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from kvmem_core.types import AgentInfo, CacheInfo, Reply, Stats, Tier, Timing, Usage
+
+RECENT_TURNS = 100
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_GAUGES = {
+    "memory_bytes": ("memory_bytes", "Cache memory in use."),
+    "memory_budget": ("memory_budget_bytes", "The budget for cache memory."),
+    "disk_bytes": ("disk_bytes", "Disk in use."),
+    "disk_budget": ("disk_budget_bytes", "The budget for the cache folder."),
+    "running": ("requests_running", "Requests in the batch."),
+    "waiting": ("requests_waiting", "Requests in the queue."),
+}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Holds none of the conversation."""
+
+    time: float
+    namespace: str
+    usage: Usage
+    timing: Timing
+    cache: CacheInfo
+
+
+class Activity:
+    """One view of the traffic. No label takes its value from a request, so none can grow."""
+
+    def __init__(self) -> None:
+        self.turns: collections.deque[Turn] = collections.deque(maxlen=RECENT_TURNS)
+        self.in_flight = 0
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"kvmem_{name}", text, labels, registry=registry)
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(f"kvmem_{name}", text, labels, registry=registry, buckets=_SECONDS)
+
+        self._turns = counter("turns", "Finished turns.", "source", "match")
+        self._failures = counter("failures", "Refused, failed or abandoned requests.", "status")
+        self._tokens = counter("tokens", "Tokens of finished turns.", "kind")
+        self._first_token = seconds("first_token_seconds", "Time to first token.", "source")
+        self._total = seconds("turn_seconds", "Time for a whole turn.")
+        self._agents = Gauge("kvmem_agents", "Agents.", ["tier"], registry=registry)
+        self._gauges = {
+            field: Gauge(f"kvmem_{name}", text, registry=registry)
+            for field, (name, text) in _GAUGES.items()
+        }
+
+    def finished(self, namespace: str, reply: Reply) -> None:
+        usage, timing, cache = reply.usage, reply.timing, reply.cache
+        self.turns.appendleft(Turn(time.time(), namespace, usage, timing, cache))
+        self._turns.labels(cache.source, cache.match).inc()
+        self._tokens.labels("reused").inc(usage.cached_tokens)
+        self._tokens.labels("computed").inc(usage.prompt_tokens - usage.cached_tokens)
+        self._tokens.labels("generated").inc(usage.completion_tokens)
+        self._first_token.labels(cache.source).observe(timing.first_token)
+        self._total.observe(timing.total)
+
+    def failed(self, status: int) -> None:
+        self._failures.labels(status).inc()
+
+    def metrics(self, stats: Stats, agents: Sequence[AgentInfo]) -> bytes:
+        for field, gauge in self._gauges.items():
+            gauge.set(getattr(stats, field))
+        for tier in get_args(Tier):
+            self._agents.labels(tier).set(sum(agent.tier == tier for agent in agents))
+        return generate_latest(self._registry)

@@ -1,0 +1,96 @@
+"""`engine.agents` over HTTP. Ids never stand in the path, where `..` and `/` would be rewritten."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from kvmem_core.errors import InvalidRequestError, StorageError
+from kvmem_core.options import check_name, reject_unknown
+from kvmem_core.server import bodies
+from kvmem_core.server.caller import Authenticated, Caller
+from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.responses import as_json
+
+router = APIRouter(prefix="/v1/agents")
+
+_ACTIONS = ("get", "delete", "fork", "prefetch", "evict", "pin", "unpin", "rebuild")
+_PIECE_BYTES = 1 << 20
+
+
+@router.get("")
+def list_agents(caller: Authenticated, namespace: str | None = None) -> Response:
+    agents = caller.engine.agents.list(namespace=caller.namespace(namespace))
+    return as_json({"object": "list", "data": agents})
+
+
+@router.post("/export")
+async def export(request: Request, caller: Authenticated) -> Response:
+    (id,), namespace = await _read(request, caller, "id")
+    path = _scratch_file(caller)
+    await run_in_threadpool(caller.engine.agents.export, id, path, namespace=namespace)
+    file = caller.exits.enter_context(path.open("rb"))
+    headers = {"Content-Length": str(path.stat().st_size)}
+
+    async def pieces() -> AsyncIterator[bytes]:
+        while piece := await run_in_threadpool(file.read, _PIECE_BYTES):
+            yield piece
+
+    return StreamingResponse(pieces(), headers=headers, media_type="application/octet-stream")
+
+
+@router.post("/import")
+async def import_(
+    request: Request, caller: Authenticated, id: str | None = None, namespace: str | None = None
+) -> Response:
+    namespace, engine = caller.namespace(namespace), caller.engine
+    budget = (await run_in_threadpool(engine.stats)).disk_budget
+    path = _scratch_file(caller)
+    try:
+        with path.open("wb") as file:
+            async for piece in bodies.pieces(request, budget):
+                await run_in_threadpool(file.write, piece)
+    except OSError as error:
+        raise StorageError(f"the server cannot hold the upload: {error.strerror}") from error
+    except RefusedError as error:
+        if error.status != 413:
+            raise
+        message = f"the disk budget cannot hold the import: {error}"
+        raise RefusedError(message, 413, "storage_error") from error
+    try:
+        info = await run_in_threadpool(engine.agents.import_, path, id=id, namespace=namespace)
+    except (StorageError, InvalidRequestError) as error:
+        code = "storage_error" if isinstance(error, StorageError) else "invalid_request"
+        raise RefusedError(str(error).replace(str(path), "the file"), code=code) from error
+    return as_json(info)
+
+
+@router.post("/{action}")
+async def act(request: Request, caller: Authenticated, action: str) -> Response:
+    if action not in _ACTIONS:
+        known = ", ".join([*_ACTIONS, "export", "import"])
+        raise RefusedError(f"there is no action {action!r}; known: {known}", 404, "unknown_url")
+    names = ("id", "new_id") if action == "fork" else ("id",)
+    ids, namespace = await _read(request, caller, *names)
+    method = getattr(caller.engine.agents, action)
+    return as_json(await run_in_threadpool(method, *ids, namespace=namespace) or {})
+
+
+async def _read(request: Request, caller: Caller, *names: str) -> tuple[list[Any], str]:
+    body = await bodies.read_object(request)
+    reject_unknown(body, [*names, "namespace"])
+    ids = [check_name(name, body.get(name)) for name in names]
+    return ids, caller.namespace(body.get("namespace"))
+
+
+def _scratch_file(caller: Caller) -> Path:
+    """In a folder that only this user can read, and that goes when the response has ended."""
+    try:
+        folder = caller.exits.enter_context(tempfile.TemporaryDirectory(prefix="kvmem-"))
+    except OSError as error:
+        raise StorageError(f"the server has no temporary folder: {error.strerror}") from error
+    return Path(folder, "agent.safetensors")

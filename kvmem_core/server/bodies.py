@@ -1,0 +1,77 @@
+"""Reading a request's body within limits."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import numpy as np
+from fastapi import Request
+
+from kvmem_core import limits
+from kvmem_core.config import format_size
+from kvmem_core.server.failures import RefusedError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_BODY_DEPTH = 2 * limits.MAX_JSON_DEPTH  # so that the engine's limit on a schema comes first
+MAX_BODY_VALUES = 1_000_000
+STALL_SECONDS = 30
+
+_SMALL_BYTES = 64 << 10
+
+
+async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
+    def check(size: int) -> None:
+        if size > limit:
+            message = f"the request's body is larger than {format_size(limit)}"
+            raise RefusedError(message, 413, "request_too_large")
+
+    declared = request.headers.get("content-length", "")
+    check(int(declared) if declared.isdecimal() else 0)
+    size, stream = 0, request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                piece = await anext(stream, None)
+        except TimeoutError:
+            message = f"no part of the request's body came for {STALL_SECONDS} seconds"
+            raise RefusedError(message, 408, "request_timeout") from None
+        if piece is None:
+            return
+        check(size := size + len(piece))
+        yield piece
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    body = b"".join([piece async for piece in pieces(request, MAX_BODY_BYTES)])
+    return _parse(body) if len(body) < _SMALL_BYTES else await asyncio.to_thread(_parse, body)
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    _check_shape(body)
+    try:
+        value = json.loads(body.decode("utf-8-sig"), parse_constant=_not_a_number)
+    except ValueError as error:
+        raise RefusedError(f"the body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise RefusedError("the body must be a JSON object", code="invalid_json")
+    return value
+
+
+def _not_a_number(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not a number")
+
+
+def _check_shape(body: bytes) -> None:
+    """Before parsing, which would make a gigabyte of objects from 32 MiB of brackets."""
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = text[~np.logical_xor.accumulate(text == ord('"'))]
+    opens = (outside == ord("[")) | (outside == ord("{"))
+    closes = (outside == ord("]")) | (outside == ord("}"))
+    values = np.count_nonzero(outside == ord(",")) + np.count_nonzero(opens)
+    if max(values, np.count_nonzero(closes)) > MAX_BODY_VALUES:
+        message = f"the body holds more than {MAX_BODY_VALUES:,} JSON values"
+        raise RefusedError(message, 413, "request_too_large")
+    if np.where(opens[opens | closes], 1, -1).cumsum().max(initial=0) > MAX_BODY_DEPTH:
+        message = f"the body is nested more than {MAX_BODY_DEPTH} levels deep"
+        raise RefusedError(message, code="invalid_json")
