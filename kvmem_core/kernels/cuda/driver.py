@@ -1,0 +1,60 @@
+"""The little of CUDA's driver that MLX does not expose."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+# Values of CUdevice_attribute.
+_PROCESSORS, _MAJOR, _MINOR, _SHARED_PER_PROCESSOR = 16, 75, 76, 81
+_PORTABLE_AND_MAPPED = 3
+
+
+@dataclass(frozen=True)
+class Device:
+    capability: tuple[int, int]
+    processors: int
+    shared_bytes: int  # of one processor
+    mma: bool  # the tensor core instructions of Ampere and later
+    wgmma: bool  # those of Hopper alone
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+def _enter_context() -> None:
+    """A launch makes MLX's context the current one of this thread."""
+    mx.eval(mx.zeros(16))
+
+
+def current_device() -> Device:
+    _enter_context()
+    device = ctypes.c_int()
+    _call("cuCtxGetDevice", ctypes.byref(device))
+
+    def attribute(key: int) -> int:
+        value = ctypes.c_int()
+        _call("cuDeviceGetAttribute", ctypes.byref(value), key, device)
+        return value.value
+
+    capability = attribute(_MAJOR), attribute(_MINOR)
+    sizes = attribute(_PROCESSORS), attribute(_SHARED_PER_PROCESSOR)
+    return Device(capability, *sizes, mma=capability >= (8, 0), wgmma=capability == (9, 0))
+
+
+def pinned_bytes(size: int) -> NDArray[np.uint8]:
+    """Host memory that kernels can use at the same address. It is never freed."""
+    _enter_context()
+    pointer = ctypes.POINTER(ctypes.c_uint8)()
+    _call("cuMemHostAlloc", ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
+    return np.ctypeslib.as_array(pointer, (size,))
