@@ -1,0 +1,250 @@
+"""The model client."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar
+
+from autogen_core import EVENT_LOGGER_NAME, CancellationToken, Component
+from autogen_core.logging import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent
+from autogen_core.models import (
+    ChatCompletionClient,
+    CreateResult,
+    LLMMessage,
+    ModelFamily,
+    ModelInfo,
+    RequestUsage,
+)
+from autogen_core.tools import Tool, ToolSchema
+from pydantic import BaseModel, SecretStr, field_validator
+
+import kvmem
+from kvmem import _adapter
+from kvmem._settings import Settings
+from kvmem.autogen import _convert, _identity
+
+T = TypeVar("T")
+
+_events = logging.getLogger(EVENT_LOGGER_NAME)
+_MODEL_INFO = ModelInfo(
+    vision=False,
+    function_calling=True,
+    json_output=True,
+    structured_output=True,
+    multiple_system_messages=True,
+    family=ModelFamily.UNKNOWN,
+)
+
+
+class Config(Settings):
+    stop: str | list[str] | None = None
+    tool_choice: str | dict[str, Any] | None = None  # replaces "auto", which agents always send
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    model_info: dict[str, Any] | None = None
+
+    @field_validator("model", "cache_dir", "adapter_path", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _class_as_schema(cls, value: Any) -> Any:
+        return _convert.to_response_format(value)
+
+    @field_validator("api_key")
+    @classmethod
+    def _forget_mask(cls, key: SecretStr | None) -> SecretStr | None:
+        """A component saved as JSON holds asterisks in place of the key."""
+        return None if key and key.get_secret_value() == str(key) else key
+
+
+class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
+    """A local model that keeps a persistent KV cache for each agent.
+
+    One client can serve every agent. docs/autogen.md lists the options.
+    """
+
+    component_type = "model"
+    component_config_schema = Config
+    component_provider_override = "kvmem.autogen.KVMemChatCompletionClient"
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._config = Config.model_validate({"model": model, **options})
+        self._usage = RequestUsage(0, 0)
+
+    @property
+    def engine(self) -> "kvmem.Engine | kvmem.Client":
+        """Shared by all adapters with the same engine options. The first use loads the model."""
+        return _adapter.backend(self._config)
+
+    async def create(
+        self,
+        messages: Sequence[LLMMessage],
+        *,
+        tools: Sequence[Tool | ToolSchema] = (),
+        tool_choice: Tool | Literal["auto", "required", "none"] = "auto",
+        json_output: bool | type[BaseModel] | None = None,
+        extra_create_args: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+    ) -> CreateResult:
+        chat, options = self._request(messages, tools, tool_choice, json_output, extra_create_args)
+
+        async def ask() -> kvmem.Reply:
+            engine = await _adapter.backend_async(self._config)
+            return await engine.achat(chat, **options)
+
+        reply = await _start(ask(), cancellation_token)
+        result = self._result(reply)
+        _events.info(LLMCallEvent(messages=chat, **_event_fields(reply, result)))
+        return result
+
+    async def create_stream(
+        self,
+        messages: Sequence[LLMMessage],
+        *,
+        tools: Sequence[Tool | ToolSchema] = (),
+        tool_choice: Tool | Literal["auto", "required", "none"] = "auto",
+        json_output: bool | type[BaseModel] | None = None,
+        extra_create_args: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+    ) -> AsyncGenerator[str | CreateResult, None]:
+        """Reasoning is streamed between `<think>` tags, as AutoGen's OpenAI client does."""
+        chat, options = self._request(messages, tools, tool_choice, json_output, extra_create_args)
+        _events.info(LLMStreamStartEvent(messages=chat))
+        thinking = False
+        async with contextlib.aclosing(self._chunks(chat, options, cancellation_token)) as chunks:
+            async for chunk in chunks:
+                if chunk.reasoning:
+                    yield chunk.reasoning if thinking else f"<think>{chunk.reasoning}"
+                    thinking = True
+                if thinking and (chunk.text or chunk.reply):
+                    yield "</think>"
+                    thinking = False
+                if chunk.text:
+                    yield chunk.text
+                if chunk.reply:
+                    result = self._result(chunk.reply)
+                    _events.info(LLMStreamEndEvent(**_event_fields(chunk.reply, result)))
+                    yield result
+
+    async def close(self) -> None:
+        """Leaves the engine to the other clients. It saves and closes at interpreter exit."""
+
+    def actual_usage(self) -> RequestUsage:
+        return self._usage
+
+    def total_usage(self) -> RequestUsage:
+        return self._usage
+
+    def count_tokens(
+        self, messages: Sequence[LLMMessage], *, tools: Sequence[Tool | ToolSchema] = ()
+    ) -> int:
+        if not messages:  # a token-limited context may trim itself to nothing
+            return 0
+        chat, options = self._request(messages, tools, "auto", None, None)
+        return self.engine.count_tokens(chat, **options)
+
+    def remaining_tokens(
+        self, messages: Sequence[LLMMessage], *, tools: Sequence[Tool | ToolSchema] = ()
+    ) -> int:
+        return self.engine.context_length - self.count_tokens(messages, tools=tools)
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return _MODEL_INFO | (self._config.model_info or {})  # type: ignore[return-value]
+
+    @property
+    def capabilities(self) -> Any:
+        return self.model_info
+
+    def _to_config(self) -> Config:
+        return self._config
+
+    @classmethod
+    def _from_config(cls, config: Config) -> Self:
+        return cls(**dict(config))
+
+    def _request(
+        self,
+        messages: Sequence[LLMMessage],
+        tools: Sequence[Tool | ToolSchema],
+        tool_choice: Tool | str,
+        json_output: bool | type[BaseModel] | None,
+        extra: Mapping[str, Any] | None,
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        config, chat = self._config, _convert.to_messages(messages)
+        options = _adapter.request_options(config) | {
+            "agent": config.agent or _adapter.cache_id("autogen", _identity.caller(messages), chat),
+            "stop": config.stop,
+            "response_format": config.response_format if json_output is None else json_output,
+        }
+        if tools:
+            options["tools"] = _convert.to_tools(tools)
+            options["tool_choice"] = config.tool_choice if tool_choice == "auto" else tool_choice
+            options["parallel_tool_calls"] = config.parallel_tool_calls
+        elif tool_choice not in ("auto", "none"):
+            raise kvmem.InvalidRequestError("tool_choice demands a call, but there are no tools")
+        options |= extra or {}
+        options["tool_choice"] = _convert.to_tool_choice(options.get("tool_choice"))
+        options["response_format"] = _convert.to_response_format(options["response_format"])
+        return chat, options
+
+    async def _chunks(
+        self, chat: list[dict[str, Any]], options: dict[str, Any], token: CancellationToken | None
+    ) -> AsyncGenerator[kvmem.Chunk, None]:
+        """Reads in a task of its own, which the token can cancel between chunks too."""
+        queue: asyncio.Queue[kvmem.Chunk | None] = asyncio.Queue()
+
+        async def read() -> None:
+            engine = await _adapter.backend_async(self._config)
+            async for chunk in engine.astream(chat, **options):
+                queue.put_nowait(chunk)
+
+        task = _start(read(), token)
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while chunk := await queue.get():
+                if token and token.is_cancelled():
+                    raise asyncio.CancelledError
+                yield chunk
+            await task
+        finally:
+            task.cancel()
+
+    def _result(self, reply: kvmem.Reply) -> CreateResult:
+        self._usage = RequestUsage(
+            self._usage.prompt_tokens + reply.usage.prompt_tokens,
+            self._usage.completion_tokens + reply.usage.completion_tokens,
+        )
+        return _convert.to_result(reply)
+
+
+def _start(work: Coroutine[Any, Any, T], token: CancellationToken | None) -> "asyncio.Task[T]":
+    task = asyncio.create_task(work)
+
+    def cancel() -> None:  # unlike `link_future`, this is safe from any thread
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    if token and token.is_cancelled():
+        task.cancel()
+    elif token:
+        token.add_callback(cancel)
+    return task
+
+
+def _event_fields(reply: kvmem.Reply, result: CreateResult) -> dict[str, Any]:
+    """AutoGen's usage has no field for reused tokens, so its event log carries them."""
+    return {
+        "response": result.model_dump(),
+        "prompt_tokens": reply.usage.prompt_tokens,
+        "completion_tokens": reply.usage.completion_tokens,
+        "cached_tokens": reply.usage.cached_tokens,
+        "cache_id": reply.cache.agent,
+        "cache_source": reply.cache.source,
+        "cache_reason": reply.cache.reason,
+    }

@@ -1,0 +1,132 @@
+"""AutoGen's messages, tools and results, to and from kvmem's."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from autogen_core import FunctionCall
+from autogen_core.models import (
+    AssistantMessage,
+    CreateResult,
+    FunctionExecutionResultMessage,
+    LLMMessage,
+    RequestUsage,
+    SystemMessage,
+    UserMessage,
+)
+from autogen_core.tools import Tool, ToolSchema
+from pydantic import BaseModel
+
+from kvmem import InvalidRequestError, InvalidToolCall, Reply
+
+# Beside tool calls, AutoGen keeps one string, `thought`, for both the reasoning and the text.
+# The first call's id records where the reasoning ends, because it survives `save_state`.
+_REASONING_LENGTH = re.compile(r"-thought(\d+)$")
+
+
+def to_messages(messages: Sequence[LLMMessage]) -> list[dict[str, Any]]:
+    converted: list[dict[str, Any]] = []
+    for index, message in enumerate(messages):
+        if isinstance(message, SystemMessage):
+            converted.append({"role": "system", "content": message.content})
+        elif isinstance(message, UserMessage):
+            converted.append(_user(message, index))
+        elif isinstance(message, AssistantMessage):
+            converted.append(_assistant(message))
+            # An agent that speaks twice running wants a new reply; the engine would continue
+            # the old one. The cue stays in later prompts, so that their prefix is unchanged.
+            if all(isinstance(m, AssistantMessage) for m in messages[index + 1 : index + 2]):
+                converted.append({"role": "user", "content": "Continue."})
+        elif isinstance(message, FunctionExecutionResultMessage):
+            converted += [
+                {"role": "tool", "tool_call_id": _id(r.call_id), "content": r.content}
+                for r in message.content
+            ]
+        else:
+            raise InvalidRequestError(
+                f"messages[{index}] must be an AutoGen LLMMessage, not {type(message).__name__}"
+            )
+    return converted
+
+
+def _user(message: UserMessage, index: int) -> dict[str, Any]:
+    parts = [message.content] if isinstance(message.content, str) else message.content
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) < len(parts):
+        raise InvalidRequestError(f"messages[{index}] holds an image, and kvmem reads text only")
+    name = {} if message.source in ("user", "") else {"name": message.source}
+    return {"role": "user", "content": "\n".join(texts), **name}
+
+
+def _assistant(message: AssistantMessage) -> dict[str, Any]:
+    """Past reasoning is left out, as the engine leaves it out of the reply that it caches."""
+    if isinstance(message.content, str):
+        return {"role": "assistant", "content": message.content}
+    marks = (_REASONING_LENGTH.search(call.id) for call in message.content)
+    length = next((int(mark[1]) for mark in marks if mark), 0)
+    calls = [
+        {
+            "id": _id(call.id),
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in message.content
+    ]
+    text = (message.thought or "")[length:].removeprefix("\n\n")
+    return {"role": "assistant", "content": text, "tool_calls": calls}
+
+
+def _id(call_id: str) -> str:
+    return _REASONING_LENGTH.sub("", call_id)
+
+
+def to_tools(tools: Sequence[Tool | ToolSchema]) -> list[dict[str, Any]] | None:
+    schemas = [tool.schema if isinstance(tool, Tool) else tool for tool in tools]
+    return [{"type": "function", "function": dict(schema)} for schema in schemas] or None
+
+
+def to_tool_choice(choice: Any) -> Any:
+    name = choice.name if isinstance(choice, Tool) else choice
+    if isinstance(name, str) and name not in ("auto", "required", "none"):
+        return {"type": "function", "function": {"name": name}}
+    return choice
+
+
+def to_response_format(output: Any) -> Any:
+    if isinstance(output, type) and issubclass(output, BaseModel):
+        schema = {"name": output.__name__, "schema": output.model_json_schema()}
+        return {"type": "json_schema", "json_schema": schema}
+    if isinstance(output, bool):
+        return {"type": "json_object"} if output else None
+    return output
+
+
+def to_result(reply: Reply) -> CreateResult:
+    calls = [
+        FunctionCall(call.id, json.dumps(call.arguments, ensure_ascii=False), call.name)
+        for call in reply.tool_calls
+    ]
+    calls += [_invalid(call) for call in reply.invalid_tool_calls]
+    thought = reply.reasoning
+    if calls:
+        thought = "\n\n".join(filter(None, (reply.reasoning, reply.text)))
+        if reply.reasoning:
+            calls[0].id += f"-thought{len(reply.reasoning)}"
+    cut_short = reply.finish_reason == "length"
+    return CreateResult(
+        finish_reason="length" if cut_short else "function_calls" if calls else "stop",
+        content=calls or reply.text,
+        usage=RequestUsage(reply.usage.prompt_tokens, reply.usage.completion_tokens),
+        cached=False,  # AutoGen means a stored response, not a reused prompt
+        thought=thought or None,
+    )
+
+
+def _invalid(call: InvalidToolCall) -> FunctionCall:
+    """AutoGen answers arguments that are not JSON with an error result, and runs nothing."""
+    try:
+        json.loads(call.arguments)
+    except ValueError:
+        return FunctionCall(call.id, call.arguments, call.name or "unknown")
+    return FunctionCall(call.id, f"{call.arguments} ({call.error})", call.name or "unknown")
