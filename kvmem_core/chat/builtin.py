@@ -1,4 +1,4 @@
-"""Tool calling for templates that have none, in the plain form that most models know."""
+"""Tool calling for templates that have none, in a plain form close to what most models know."""
 
 from collections.abc import Callable
 
@@ -6,25 +6,28 @@ from kvmem_core.chat.syntax import Syntax
 from kvmem_core.chat.values import Json, dumps
 
 _OPEN, _MIDDLE, _CLOSE = '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"
+# One block holds all calls. Offered a second block, a small model repeats its call without end.
+_BETWEEN = '}\n{"name": "'
 
 
 def syntax(mark: Callable[[str], str]) -> Syntax:
-    opening, close = mark(_OPEN), mark(_CLOSE)
-    return Syntax(opening, _MIDDLE, f"{close}\n{opening}", close, mark("<tool_call>"))
+    return Syntax(mark(_OPEN), _MIDDLE, _BETWEEN, mark(_CLOSE), mark("<tool_call>"))
 
 
 def instructions(tools: list[Json]) -> str:
     listing = "\n".join(dumps(tool["function"]) for tool in tools)
     return (
         f"You can call these tools:\n{listing}\n\n"
-        f'To call a tool, write:\n{_OPEN}tool name{_MIDDLE}{{"parameter": "value"}}{_CLOSE}\n'
-        "Its result comes back in <tool_response> tags. If you need no tool, just answer."
+        "If you need no tool, just answer. To call tools, write each call on its own line:\n"
+        + calls([("tool name", {"parameter": "value"})])
     )
 
 
-def call(name: str, arguments: Json) -> str:
-    return f"{_OPEN}{name}{_MIDDLE}{dumps(arguments)}{_CLOSE}"
+def calls(functions: list[tuple[str, Json]]) -> str:
+    written = (f"{name}{_MIDDLE}{dumps(arguments)}" for name, arguments in functions)
+    return _OPEN + _BETWEEN.join(written) + _CLOSE
 
 
-def result(content: str) -> str:
-    return f"<tool_response>\n{content}\n</tool_response>"
+def results(contents: list[str]) -> str:
+    """In words: a small model copies tags, and calls again unless it is asked for the answer."""
+    return "".join(f"I ran it and got: {text}\n" for text in contents) + "So what is the answer?"

@@ -54,7 +54,7 @@ class Demand:
         """A mask alone makes a model write valid nonsense: it must also be told what is wanted."""
         if self.schema is None:
             return "Answer without calling a tool." if self.tools and not self.callable else ""
-        lead = "Call a tool if you need one. Otherwise answer" if self.callable else "Answer"
+        lead = "When you have what you need, answer" if self.callable else "Answer"
         if self.schema == _ANY_OBJECT:
             return f"{lead} with one JSON object."
         return f"{lead} with JSON that follows this schema: {dumps(self.schema)}"

@@ -84,7 +84,7 @@ class Layout:
         ]
         answers, strays = _match(message["tool_calls"], results)
         if self.native is None:
-            written = "\n".join(filter(None, [text, *(builtin.call(*f) for f in functions)]))
+            written = "\n".join(filter(None, [text, builtin.calls(functions)]))
             return [say("assistant", written), *self._plain_results([*answers.values(), *strays])]
 
         calls, replies = [], []
@@ -109,8 +109,8 @@ class Layout:
         return turns + self._plain_results(strays)
 
     def _plain_results(self, results: list[Json]) -> list[Json]:
-        texts = [builtin.result(self._escape(result["content"])) for result in results]
-        return [say("user", "\n".join(texts))] if texts else []
+        texts = [self._escape(result["content"]) for result in results]
+        return [say("user", builtin.results(texts))] if texts else []
 
     def _place_systems(self, turns: list[Json]) -> list[Json]:
         habits = self._habits

@@ -66,11 +66,11 @@ class Renderer:
             bare = self.encoder.encode(self.text(messages, generate=False))
         except InvalidRequestError:
             bare = tokens
-        roles = {"system": ["user"], "tool": ["assistant"], "user": ["user", "assistant"]}
-        lengths = [
-            self.shared(tokens, messages, r) for r in roles.get(messages[-1]["role"], ["user"])
-        ]
-        return min(shared_length(tokens, bare), *lengths)
+        # A reply may make the template rewrite the turn. A second user message may be merged in.
+        last = messages[-1]["role"]
+        replied = last == "tool" or (last == "user" and self.template.habits.any_order)
+        following = self.shared(tokens, messages, "assistant" if replied else "user")
+        return min(shared_length(tokens, bare), following)
 
     def _shows_alone(self, tools: list[Json]) -> bool:
         """Many templates show the system text only as a part of the first user message."""

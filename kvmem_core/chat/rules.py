@@ -1,6 +1,7 @@
 """The grammar of a reply, in llguidance's dialect of Lark."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from kvmem_core.chat.values import SURROGATE, Json, dumps
 
 # One optional space and no line breaks: given free whitespace, a small model may write only that.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _NOTHING = '""'
 
 
@@ -21,6 +23,9 @@ def json_rule(value: Json, *, lenient: bool) -> str:
 
 def parameters_schema(parameters: Json) -> Json:
     narrow = {"type": "object"} | schema.narrowed(parameters)
+    for node in schema.walk(narrow):
+        if _LOOKS_AROUND.search(str(node.get("pattern"))):
+            del node["pattern"]  # pydantic's Decimal has one; the finished call is still checked
     if parameters.get("properties") == {} and not schema.required(parameters):
         narrow.setdefault("additionalProperties", False)
     return narrow

@@ -169,16 +169,18 @@ def violation(value: Any, schema: Json) -> str | None:
     """Why the value does not fit, if it does not."""
     from referencing import Registry
 
+    old = any(isinstance(node.get("items"), list) for node in walk(schema))
     try:
         # With a registry of its own, the validator has no way to retrieve a reference.
-        error = next(_validator()(schema, registry=Registry()).iter_errors(value), None)
+        error = next(_validator(old)(schema, registry=Registry()).iter_errors(value), None)
     except Exception as failure:  # noqa: BLE001 - a malformed schema can raise anything
         return f"the schema could not be applied: {failure}"[:300]
     return None if error is None else f"{error.json_path}: {error.message}"[:300]
 
 
 @cache
-def _validator() -> Any:
+def _validator(old: bool) -> Any:
+    """`old` is for schemas that write a tuple as a list under `items`."""
     import jsonschema
     import regex
 
@@ -187,4 +189,5 @@ def _validator() -> Any:
         if isinstance(value, str) and not regex.search(source, value, timeout=_PATTERN_SECONDS):
             yield jsonschema.ValidationError(f"{value!r} does not match {source!r}")
 
-    return jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": pattern})
+    draft = jsonschema.Draft7Validator if old else jsonschema.Draft202012Validator
+    return jsonschema.validators.extend(draft, {"pattern": pattern})

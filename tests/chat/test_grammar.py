@@ -1,8 +1,12 @@
+import datetime
+import decimal
 import json
+import pathlib
 import random
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 from tests.chat.families import (
@@ -314,3 +318,24 @@ def test_neither_a_repeat_with_room_nor_a_list_that_is_just_long_is_wound_up():
     assert Run("smollm2", response_format=array, max_tokens=1000).write(str([0] * 100)) == ""
     numbers = str(random.Random(0).sample(range(1000), 40))
     assert Run("smollm2", response_format=array, max_tokens=100).write(numbers) == ""
+
+
+class Order(pydantic.BaseModel):
+    price: decimal.Decimal
+    path: pathlib.Path
+    sizes: set[int]
+    due: datetime.date | None = None
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4"])
+def test_tools_from_pydantic_and_from_older_drafts_work(name):
+    order = tool("order")
+    order["function"]["parameters"] = Order.model_json_schema()
+    pair = tool("pair", ["both"], both={"type": "array", "items": [{"type": "integer"}] * 2})
+    pair["function"]["parameters"]["$schema"] = "http://json-schema.org/draft-07/schema#"
+    calls = [("order", {"path": "a/b", "price": 1.5, "sizes": [1, 2]}), ("pair", {"both": [1, 2]})]
+    if name != "gemma4":
+        calls[0] = ("order", {"price": 1.5} | calls[0][1])
+    run = Run(name, tools=[order, pair])
+    assert run.write(as_the_template_writes(name, calls)) == ""
+    assert [(call.name, call.arguments) for call in run.end().tool_calls] == calls

@@ -64,7 +64,7 @@ def test_a_template_without_tools_gets_the_built_in_format(name):
     text = family(name).text(EXCHANGE, tools=TOOLS)
     assert "Does a thing." in text
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in text
-    assert "<tool_response>\nrain\n</tool_response>" in text
+    assert "I ran it and got: rain" in text
 
 
 def random_history(rng, length):
