@@ -96,6 +96,5 @@ def read_chunk(data: Mapping[str, Any]) -> Chunk:
 
 def read_error(data: Mapping[str, Any]) -> errors.KVMemError:
     known = {kind.code: kind.error for kind in KINDS}
-    refused = data["type"] == "invalid_request_error"
-    fallback = errors.InvalidRequestError if refused else errors.KVMemError
+    fallback = errors.KVMemError if data["type"] == "server_error" else errors.InvalidRequestError
     return known.get(data["code"], fallback)(data["message"])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -33,7 +34,7 @@ class Connection:
         local = wire.is_loopback(url.host)
         self._settings: dict[str, Any] = {
             "base_url": f"{self.url}/v1/",
-            "headers": _authorization(api_key or os.environ.get("KVMEM_API_KEY")),
+            "headers": _authorization(api_key or _key_in_environment()),
             "timeout": _TIMEOUT,
             "limits": _LIMITS,
             "trust_env": not local,  # a proxy's loopback is not ours
@@ -119,8 +120,13 @@ def _parse(base_url: str) -> httpx.URL:
     raise InvalidRequestError(f"base_url must look like http://127.0.0.1:8000, not {base_url!r}")
 
 
-def _authorization(key: str | None) -> dict[str, str]:
-    if key is None or key == "":
+def _key_in_environment() -> str:
+    """The server reads the same variable, as a list such as `KEY:NAMESPACE,KEY`."""
+    return re.split("[:,]", os.environ.get("KVMEM_API_KEY", ""))[0]
+
+
+def _authorization(key: str) -> dict[str, str]:
+    if not key:
         return {}
     if not isinstance(key, str) or not (key.isascii() and key.strip().isprintable()):
         raise InvalidRequestError("api_key must be a string of visible ASCII")

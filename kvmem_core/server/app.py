@@ -20,6 +20,8 @@ from kvmem_core.server.responses import as_error
 
 log = logging.getLogger("kvmem")
 
+ROUTERS = (openai_routes.router, client_routes.router, agent_routes.router, status_routes.router)
+
 _ABANDONED = 499  # nginx's status for a caller that left
 _POLICY = (
     b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -40,8 +42,8 @@ def create_app(
     """Whoever opened the engine closes it. By default, only a loopback Host is answered."""
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="kvmem", openapi_url=None, redirect_slashes=False)
-    for module in (openai_routes, client_routes, agent_routes, status_routes):
-        app.include_router(module.router)
+    for router in ROUTERS:
+        app.include_router(router)
     app.add_exception_handler(HTTPException, _no_route)
     app.add_middleware(_Guard, service=Service(engine, access or Access(), max_requests))
     return app

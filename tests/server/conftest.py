@@ -1,0 +1,37 @@
+import httpx
+import pytest
+
+from kvmem import Client, Engine
+from tests.server.running import in_thread
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    """Other libraries' clients would send even loopback requests to a proxy."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    for name in ("KVMEM_API_KEY", "KVMEM_API_KEY_FILE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny, tmp_path_factory):
+    with Engine(tiny(), cache_dir=tmp_path_factory.mktemp("cache")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def url(engine):
+    with in_thread(engine) as url:
+        yield url
+
+
+@pytest.fixture
+def client(url):
+    with Client(url) as client:
+        yield client
+
+
+@pytest.fixture
+def http(url):
+    with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+        yield http
