@@ -158,7 +158,10 @@ class Agents:
         except StorageError:
             on_disk = []
         warm = self._worker.call(lambda core: _in_memory(core, namespace, id, on_disk))
-        merged = {(info.namespace, info.id): info for info in (*on_disk, *warm)}
+        merged = {
+            (info.namespace, info.id): info
+            for info in (*(on_disk if self._store.folder else ()), *warm)
+        }
         return sorted(merged.values(), key=lambda info: -info.last_used)
 
 

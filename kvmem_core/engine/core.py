@@ -116,6 +116,22 @@ class Core:
         self._flushes.append(({r for r in self.scheduler.requests if not r.emit}, done))
         self._start_flushes()
 
+    def close(self) -> None:
+        """Free the device now: the garbage collector may not come before the next engine."""
+        self.tiers.loader.close()
+        self.saver.close()
+        for pool in self.pages.pools:
+            with contextlib.suppress(RuntimeError):  # the device may be what failed
+                pool.storage.resize(0)
+        del self.runner, self.model
+
+    def check(self) -> None:
+        """Assert that every page is accounted for and the budget holds. For tests."""
+        holds = [*self.tiers.loader.loading, *self.saver.writing.values()]
+        holds += (page for agent in self.residents.agents.values() for page in agent.pages())
+        holds += (page for request in self.scheduler.running for page in request.sequence.held())
+        self.pages.check(holds)
+
     def _start_flushes(self) -> None:
         for pending, done in self._flushes:
             pending.intersection_update(self.scheduler.requests)

@@ -6,6 +6,8 @@ from tqdm import tqdm
 
 from kvmem_core.engine.request import Request
 
+DELAY_SECONDS = 0.3  # a quicker prefill shows no bar
+
 
 class Progress:
     def __init__(self, enabled: bool | None) -> None:
@@ -25,7 +27,7 @@ class Progress:
                 initial=sequence.length,
                 unit=" tokens",
                 leave=False,
-                delay=0.3,
+                delay=DELAY_SECONDS,
             )
 
     def close(self, request: Request) -> None:

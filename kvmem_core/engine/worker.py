@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import gc
 import logging
 import queue
 import sys
@@ -196,11 +195,9 @@ class Worker:
                 if not future.done():
                     future.set_exception(EngineClosedError(self._closed))
             self._requests.clear()
-        self.core.tiers.loader.close()
-        self.core.saver.close()
+        self.core.close()
         self.store.close()
         del self.core
-        gc.collect()  # the model sits in reference cycles, and the next engine needs its memory
         mx.clear_cache()
         mx.clear_streams()
         _workers.discard(self)

@@ -87,6 +87,11 @@ _REPLACEMENTS = {
 _COMPILED = type(activations.swiglu)
 
 
+def _is_mlx_helper(value: Any) -> bool:
+    """A plain function keeps its own globals, so the real `mx` would get our host arrays."""
+    return isinstance(value, types.FunctionType) and "mx" in value.__code__.co_names
+
+
 @functools.cache
 def replacements(kind: type) -> dict[str, Any]:
     """The globals to rebind in this class's methods."""
@@ -97,6 +102,6 @@ def replacements(kind: type) -> dict[str, Any]:
                 for name, value in method.__globals__.items():
                     if id(value) in _REPLACEMENTS:
                         names[name] = _REPLACEMENTS[id(value)]
-                    elif isinstance(value, _COMPILED):
+                    elif isinstance(value, _COMPILED) or _is_mlx_helper(value):
                         names[name] = _through_mlx(value)
     return names

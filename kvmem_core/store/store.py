@@ -56,9 +56,13 @@ class Store:
         self._lock = threading.RLock()
         self._depth = 0
         self._damaged: set[str] = set()
-        if not self.database.usable() or self._was_interrupted():
-            with self.exclusive():
-                pass
+        try:
+            if not self.database.usable() or self._was_interrupted():
+                with self.exclusive():  # taking the lock creates the catalog, and sweeps
+                    pass
+        except StorageError:
+            self.close()
+            raise
 
     @property
     def pages(self) -> Path:
@@ -110,6 +114,14 @@ class Store:
 
     def save(self, save: Save) -> bool:
         """False if the pages were left out, because the budget cannot hold them."""
+        try:
+            return self._save(save)
+        except StorageError:
+            if not self.database.damaged:
+                raise
+        return self._save(save)  # into a new catalog
+
+    def _save(self, save: Save) -> bool:
         branch = save.branch
         with self.exclusive():
             size = sum(files.size_bound(rows) for _, rows in save.batches)

@@ -1,0 +1,54 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from kvmem_core.model import sampling
+from kvmem_core.options import Options
+
+CHANCES = np.array([0.05, 0.5, 0.15, 0.3], np.float32)
+
+
+@pytest.fixture(params=["cpu", "metal"], autouse=True)
+def library(request, monkeypatch):
+    """Both the NumPy code and the MLX code, wherever the test runs."""
+    monkeypatch.setattr(sampling.device, "kind", lambda: request.param)
+
+
+def draw(samplers, mask=None, logits=None):
+    rows = np.tile(np.log(CHANCES) if logits is None else logits, (len(samplers), 1))
+    return sampling.sample(mx.array(rows), samplers, [mask] * len(samplers), [])
+
+
+@pytest.mark.parametrize(
+    "options, mask, expected",
+    [
+        ({}, None, CHANCES),
+        ({"temperature": 0.5}, None, CHANCES**2),
+        ({"temperature": 0}, None, [0, 1, 0, 0]),
+        ({"top_k": 3}, None, [0, 0.5, 0.15, 0.3]),
+        ({"top_p": 0.7}, None, [0, 0.5, 0, 0.3]),
+        ({"top_p": 0}, None, [0, 1, 0, 0]),
+        ({"min_p": 0.2}, None, [0, 0.5, 0.15, 0.3]),
+        ({"top_k": 2}, np.array([True, False, True, True]), [0, 0, 0.15, 0.3]),
+    ],
+)
+def test_tokens_come_with_their_probabilities(options, mask, expected):
+    options = {"temperature": 1} | options
+    samplers = [sampling.Sampler(Options(**options, seed=seed)) for seed in range(2000)]
+    seen = np.bincount([s.token for s in draw(samplers, mask)], minlength=4) / 2000
+    np.testing.assert_allclose(seen, np.divide(expected, sum(expected)), atol=0.035)
+    assert not seen[np.equal(expected, 0)].any()
+
+
+def test_penalties_move_on_and_logprobs_stay_the_models_own():
+    sampler = sampling.Sampler(Options(temperature=0, presence_penalty=2, top_logprobs=2))
+    samples = [draw([sampler])[0] for _ in range(3)]
+    assert [sample.token for sample in samples] == [1, 3, 2]
+    assert samples[2].logprob.logprob == pytest.approx(np.log(0.15))
+    assert samples[2].logprob.top == pytest.approx({1: np.log(0.5), 3: np.log(0.3)})
+
+
+@pytest.mark.parametrize("value, finite", [(np.nan, False), (np.inf, False), (-np.inf, True)])
+def test_broken_logits_are_noticed(value, finite):
+    logits = np.array([0, value, 1, 2], np.float32)
+    assert draw([sampling.Sampler(Options())], logits=logits)[0].finite == finite

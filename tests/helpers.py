@@ -1,0 +1,82 @@
+"""Looking inside an engine and its folder."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import mlx.core as mx
+
+ROOT = Path(__file__).parent.parent
+
+
+def _kernel_sets():
+    if mx.default_device().type == mx.gpu:
+        return ["portable"] if mx.metal.is_available() else ["portable", "cuda"]
+    return ["portable", "cpu"] if sys.platform == "linux" else ["portable"]
+
+
+KERNELS = _kernel_sets()
+# How far float32 logits may be from mlx-lm's own. NVIDIA's float32 products round to 10 bits.
+ROUNDING = 2e-2 if "cuda" in KERNELS else 1e-4
+
+
+def inside(engine, function):
+    return engine._worker.call(function)
+
+
+def check(engine):
+    inside(engine, lambda core: core.check())
+
+
+def together(engine, calls):
+    """Run the calls so that the engine gets all their requests before its next step."""
+    worker, arrived = engine._worker, threading.Semaphore(0)
+    submit, holding = worker.submit, threading.Event()
+
+    def counted(request):
+        submit(request)
+        arrived.release()
+
+    def hold(core):
+        holding.set()
+        assert all(arrived.acquire(timeout=60) for _ in calls)
+
+    worker.submit = counted
+    try:
+        with ThreadPoolExecutor(len(calls) + 1) as threads:
+            gate = threads.submit(worker.call, hold)
+            holding.wait()
+            futures = [threads.submit(call) for call in calls]
+            gate.result()
+            return [future.result() for future in futures]
+    finally:
+        del worker.submit
+
+
+def record_batches(engine):
+    """A list that gains each step's (tokens already cached, tokens computed) pairs."""
+    batches = []
+    runner = inside(engine, lambda core: core.runner)
+    run = runner.run
+
+    def recorded(batch, use):
+        batches.append([(work.sequence.length, work.count) for work in batch])
+        return run(batch, use)
+
+    runner.run = recorded
+    return batches
+
+
+def page_files(folder):
+    """Largest first."""
+    return sorted(Path(folder).rglob("*.safetensors"), key=lambda path: -path.stat().st_size)
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def follow_up(messages, reply, question):
+    answer = {"role": "assistant", "content": reply.text}
+    return [*messages, answer, {"role": "user", "content": question}]

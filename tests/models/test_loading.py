@@ -1,0 +1,145 @@
+"""Which models load, by which path, and whose caches they may read."""
+
+import gc
+import json
+import shutil
+import weakref
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+from mlx_lm.models import llama
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from kvmem import Engine, UnsupportedModelError
+from kvmem_core.cache.spec import GroupSpec
+from kvmem_core.kernels.portable import _Pass
+from kvmem_core.kernels.tuning import time_strategies
+from tests.helpers import KERNELS, ROUNDING, inside
+from tests.tiny import Stock, ask, build, conversation, text
+
+MESSAGES = conversation(text(150), "hello")
+
+
+def turn(folder, cache_dir, **options):
+    with Engine(folder, cache_dir=cache_dir, **options) as engine:
+        return ask(engine, MESSAGES, agent="a")
+
+
+def test_unknown_models(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    broken = Path(shutil.copytree(tiny(), tmp_path / "broken"))
+    (broken / "model.safetensors").write_bytes(b"not weights")
+    novel = Path(shutil.copytree(tiny(), tmp_path / "novel"))
+    (novel / "config.json").write_text('{"model_type": "not_yet_invented"}')
+    for model, cause in [
+        ("nobody/no-such-model", "nobody/no-such-model"),
+        ("/no/such/folder", "not a local folder"),
+        (tmp_path, "no config.json"),
+        (broken / "config.json", "is a file"),
+        (broken, "cannot load"),
+        (novel, "not_yet_invented"),
+        (None, "hub id or a folder"),
+    ]:
+        with pytest.raises(UnsupportedModelError, match=cause):
+            Engine(model, disk_budget=0)
+
+
+def test_a_cache_kind_that_we_cannot_store_is_refused(tmp_path):
+    extra = {"attention_chunk_size": 32, "interleave_moe_layer_step": 9, "use_qk_norm": False}
+    extra |= {"attention_bias": False, "intermediate_size_mlp": 64, "rope_scaling": None}
+    folder = build(tmp_path, "llama4", num_experts_per_tok=1, num_local_experts=2, **extra)
+    with pytest.raises(UnsupportedModelError, match="ChunkedKVCache"):
+        Engine(folder, disk_budget=0)
+
+
+@pytest.mark.parametrize(
+    "architecture, changes",
+    [("gemma2", {}), ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}})],
+)
+def test_the_slow_path_is_announced_and_right(tmp_path, caplog, architecture, changes):
+    folder = build(tmp_path / "model", architecture, **changes)
+    reply = turn(folder, tmp_path / "cache", kv_bits=16, kernels="portable")
+    assert "decode more slowly" in caplog.text
+    assert Stock(folder).error(MESSAGES, reply) < ROUNDING
+
+
+def test_the_probe_catches_kernels_that_are_wrong(tiny, stock, tmp_path, monkeypatch, caplog):
+    attend, fetch = _Pass.attend, _Pass.fetch
+    monkeypatch.setattr(_Pass, "attend", lambda self, n, q, scale, s: attend(self, n, q, scale / 2))
+    reply = turn(tiny(), tmp_path, kv_bits=16, kernels="portable")
+    assert "decode more slowly" in caplog.text
+    assert stock(tiny()).error(MESSAGES, reply) < ROUNDING
+    monkeypatch.setattr(_Pass, "fetch", lambda *args: [x[:, ::-1] for x in fetch(*args)])
+    with pytest.raises(UnsupportedModelError, match="differ from mlx-lm"):
+        Engine(tiny(), disk_budget=0, kernels="portable")
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_closing_frees_the_weights_at_once(tiny, tmp_path, kernels):
+    gc.disable()
+    try:
+        with Engine(tiny(), cache_dir=tmp_path, kernels=kernels) as engine:
+            ask(engine, MESSAGES)
+            layer = inside(
+                engine, lambda core: weakref.ref(core.model._module.layers[0].mlp.up_proj)
+            )
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
+def test_mlx_lm_is_left_as_it_was(tiny, tmp_path):
+    before = dict(vars(llama)), dict(vars(llama.Attention))
+    turn(tiny(), tmp_path)
+    assert (dict(vars(llama)), dict(vars(llama.Attention))) == before
+
+
+def test_a_copy_of_the_model_hits_and_any_change_misses(tiny, tmp_path):
+    cache, copy = tmp_path / "cache", Path(shutil.copytree(tiny(), tmp_path / "copy"))
+    turn(tiny(), cache)
+    assert turn(copy, cache).cache.source == "disk"
+    # One weight, in place: the size and the probe's result stay as they were.
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    for reply in [turn(copy, cache), turn(tiny(), cache, kv_bits=8), turn(tiny(seed=1), cache)]:
+        assert (reply.cache.match, reply.usage.cached_tokens) == ("miss", 0)
+        assert "model changed" in reply.cache.reason
+    assert turn(tiny(), cache).cache.source == "disk"
+
+
+def test_new_arithmetic_in_mlx_lm_is_a_miss(tiny, tmp_path, monkeypatch):
+    turn(tiny(), tmp_path, kernels="portable")
+    assert turn(tiny(), tmp_path, kernels=KERNELS[-1]).cache.source == "disk"
+    monkeypatch.setattr(llama, "swiglu", lambda gate, x: gate * x)
+    assert turn(tiny(), tmp_path, kernels="portable").cache.match == "miss"
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_lora_adapter_applies_and_enters_the_tag(tiny, tmp_path, kernels):
+    model, _ = utils.load(tiny())
+    settings = {"num_layers": 2, "lora_parameters": {"rank": 4, "scale": 2.0, "dropout": 0.0}}
+    linear_to_lora_layers(model, 2, settings["lora_parameters"])
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    shapes = {name: w.shape for name, w in tree_flatten(model.parameters()) if "lora" in name}
+    options = {"kv_bits": 16, "kernels": kernels}
+    turn(tiny(), tmp_path / "cache", **options)
+    for _ in range(2):  # retrained in place
+        weights = {name: mx.random.normal(shape) / 10 for name, shape in shapes.items()}
+        mx.save_safetensors(str(adapter / "adapters.safetensors"), weights)
+        reply = turn(tiny(), tmp_path / "cache", adapter_path=adapter, **options)
+        assert reply.cache.match == "miss"
+        assert Stock(tiny(), adapter_path=str(adapter)).error(MESSAGES, reply) < ROUNDING
+    with pytest.raises(UnsupportedModelError, match="not a LoRA adapter"):
+        Engine(tiny(), disk_budget=0, adapter_path=tmp_path)
+
+
+@pytest.mark.skipif("cuda" in KERNELS, reason="MLX has no such quantized product on CUDA")
+def test_the_trial_finds_every_portable_strategy_correct():
+    seconds = time_strategies(GroupSpec(4, 2, 64, 64, "bfloat16", 4), heads=4, pages=3)
+    assert set(seconds) == {"dequantize", "grouped", "rows"}

@@ -1,0 +1,160 @@
+"""A crash at every write, sync, rename, commit and deletion of a save."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from kvmem import Engine
+from kvmem_core.store import agents, placement
+from kvmem_core.store.database import Database
+from kvmem_core.store.store import Store
+from tests.helpers import ROOT, ROUNDING, follow_up, page_files
+from tests.tiny import ask, conversation, text
+
+WAL_HEADER, WAL_FRAME = 32, 24 + 4096
+
+
+class Crashes:
+    """Copies the folder as a crash would leave it, before and after each call that changes it."""
+
+    def __init__(self, folder, patch):
+        self.folder, self.images, self._seen = folder, [], set()
+        self._durable = {path.name for path in page_files(folder)}  # names that survive power loss
+        self._synced = {path.stat().st_ino for path in page_files(folder)}
+        for name in ("write", "pwrite", "fsync", "replace", "unlink"):
+            patch.setattr(os, name, self._around(name, getattr(os, name)))
+        patch.setattr("kvmem_core.store.disk.sync", os.fsync)
+        writing = Database.writing
+
+        @contextlib.contextmanager
+        def committing(database):
+            with writing(database) as sql:
+                yield sql
+                before = self._files()
+            # SQLite writes for itself, so its commit is cut at each frame afterwards.
+            log = self._files()["catalog.sqlite-wal"]
+            start = len(before["catalog.sqlite-wal"])
+            if log[:WAL_HEADER] != before["catalog.sqlite-wal"][:WAL_HEADER]:
+                start = WAL_HEADER
+            for end in range(start + WAL_FRAME // 2, len(log), WAL_FRAME):
+                self._keep(before | {"catalog.sqlite-wal": log[:end]})
+            self._snapshot()
+
+        patch.setattr(Database, "writing", committing)
+
+    def _around(self, name, function):
+        def call(*args, **kwargs):
+            self._snapshot()
+            result = function(*args, **kwargs)
+            if name == "fsync":
+                self._synced.add(inode := os.fstat(args[0]).st_ino)
+                if inode == (self.folder / "pages").stat().st_ino:
+                    self._durable = {path.name for path in page_files(self.folder)}
+            self._snapshot()
+            return result
+
+        return call
+
+    def _files(self):
+        # Through another process: closing a file here would drop SQLite's locks on it.
+        paths = [p for p in self.folder.rglob("*") if p.is_file() and "-shm" not in p.name]
+        read = {p: subprocess.check_output(["cat", p]) if "sqlite" in p.name else p.read_bytes() for p in paths}  # fmt: skip
+        return {str(path.relative_to(self.folder)): data for path, data in read.items()}
+
+    def _snapshot(self):
+        killed = self._files()
+        self._keep(killed)
+        powerless = {}
+        for name, data in killed.items():
+            if not name.startswith("pages/"):
+                powerless[name] = data
+            elif Path(name).name in self._durable:
+                synced = (self.folder / name).stat().st_ino in self._synced
+                powerless[name] = data if synced else bytes(len(data))
+        self._keep(powerless)
+
+    def _keep(self, image):
+        if (key := hash(tuple(sorted(image.items())))) not in self._seen:
+            self._seen.add(key)
+            self.images.append(image)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_crash_anywhere_in_a_save(tiny, stock, tmp_path, monkeypatch, caplog, architecture):
+    model, folder, crashed = tiny(architecture), tmp_path / "cache", tmp_path / "crashed"
+    monkeypatch.setattr(placement, "MERGE_FAN_IN", 2)  # so that this save compacts too
+    first = conversation(text(100), "hello")
+    with Engine(model, cache_dir=folder, kv_bits=16) as engine:
+        second = follow_up(first, ask(engine, first, agent="a"), text(110, 1))
+        engine.flush()
+        flushed = engine.agents.get("a").tokens
+        with monkeypatch.context() as patch:
+            crashes = Crashes(folder, patch)
+            third = follow_up(second, ask(engine, second, agent="a"), "more")
+            engine.flush()
+        newest = engine.agents.get("a").tokens
+
+    reused, states = [], set()
+    for image in crashes.images:
+        shutil.rmtree(crashed, ignore_errors=True)
+        (crashed / "pages").mkdir(parents=True)
+        for name, data in image.items():
+            (crashed / name).write_bytes(data)
+        with contextlib.closing(Store(crashed, 1 << 30)) as store:
+            good, bad = agents.verify(store)
+            assert (len(os.listdir(crashed / "pages")), bad) == (good, [])  # leftovers are swept
+            (branch,) = agents.branches(store, ("default", "a"))
+            assert store.locate(list(branch.entries)).keys() == branch.entries.keys()
+        # Images that recover to the same files and the same branch give the same answer.
+        if (state := (branch.last_used, *sorted(os.listdir(crashed / "pages")))) not in states:
+            states.add(state)
+            with Engine(model, cache_dir=crashed, kv_bits=16) as engine:
+                reply = ask(engine, third, agent="a")
+            assert stock(model).error(third, reply) < ROUNDING
+            reused.append(reply.usage.cached_tokens)
+    assert len(crashes.images) > 30 and len(states) == 3  # before, after, and compacted
+    assert (min(reused), max(reused)) == (flushed, newest)
+    assert not caplog.text
+
+
+_VICTIM = """
+import signal, sys
+from kvmem import Engine
+from tests.tiny import ask, conversation, text
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+engine = Engine(sys.argv[1], cache_dir=sys.argv[2])
+ask(engine, conversation(text(300), "hello"), agent="a")
+for number, chunk in enumerate(engine.stream(conversation("", "hi"), temperature=0)):
+    if not number:
+        print(flush=True)
+signal.pause()
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_turn_is_saved_with_no_flush_and_no_close(tiny, tmp_path, how):
+    command = [sys.executable, "-c", _VICTIM, tiny(), tmp_path]
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        if how == signal.SIGKILL:  # only the background save can have done it
+            with contextlib.closing(Store(tmp_path, 1 << 30)) as store:
+                for attempt in itertools.count():
+                    if agents.list_agents(store, None, "a"):
+                        break
+                    assert attempt < 600
+                    time.sleep(0.1)
+        child.send_signal(how)
+        assert child.wait(60) == -how
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        assert ask(engine, conversation(text(300), "hello"), agent="a").cache.match == "exact"
