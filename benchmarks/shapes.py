@@ -1,0 +1,67 @@
+"""Write a well-known model's architecture with random weights, for timing without a download.
+
+    python -m benchmarks.shapes llama-3.1-8b FOLDER [--bits 4]
+
+Speed and memory depend on the shapes alone. The tokenizer is borrowed from a small model.
+"""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+
+from kvmem_core.cli.common import CPU_MODEL
+from kvmem_core.model.files import locate
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.1-8b": json.loads("""{
+        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "vocab_size": 128256, "rms_norm_eps": 1e-5, "rope_theta": 500000.0,
+        "max_position_embeddings": 131072, "tie_word_embeddings": false,
+        "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}}"""),
+    "gemma-3-12b": json.loads("""{
+        "model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360,
+        "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "head_dim": 256, "vocab_size": 262208, "sliding_window": 1024,
+        "sliding_window_pattern": 6, "max_position_embeddings": 131072,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0}}"""),
+}
+
+
+def write(config: dict[str, Any], folder: Path, tokenizer: str, bits: int | None = None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in locate(tokenizer).glob("tokenizer*.json"):
+        shutil.copyfile(path, folder / path.name)
+    model_class, args_class = utils._get_classes(config)
+    mx.set_cache_limit(1 << 30)
+    mx.random.seed(0)
+    model = model_class(args_class.from_dict(config))
+    model.set_dtype(mx.bfloat16)
+    if bits:
+        model, config = utils.quantize_model(model, config, 64, bits)
+    weights = dict(tree_flatten(model.parameters()))
+    for weight in weights.values():
+        mx.eval(weight)  # one at a time, since each is drawn in float32
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--bits", type=int)
+    parser.add_argument("--tokenizer", default=CPU_MODEL)
+    args = parser.parse_args()
+    write(SHAPES[args.shape], args.folder, args.tokenizer, args.bits)
+
+
+if __name__ == "__main__":
+    main()
