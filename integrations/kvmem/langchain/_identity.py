@@ -13,9 +13,10 @@ _SEND = "__pregel_push"
 
 
 def call_metadata(config: RunnableConfig | None = None) -> dict[str, Any]:
-    """A call's own config replaces the metadata of the node around it, so read both."""
+    """A call's own metadata replaces its node's in the config. The callbacks keep all of it."""
     metadata: dict[str, Any] = {}
     for layer in (ensure_config(), ensure_config(config)):
+        metadata.update(getattr(layer["callbacks"], "inheritable_metadata", {}))
         metadata.update(layer["metadata"])
         if (thread := layer["configurable"].get("thread_id")) is not None:
             metadata["thread_id"] = thread

@@ -18,6 +18,7 @@ from kvmem.langchain._errors import InvalidRequestError
 from kvmem.langchain._replies import UNPARSED
 
 _TEXT = ("text", "text-plain", "input_text", "output_text")
+# Earlier reasoning is not shown to the model again.
 _REASONING = ("reasoning", "thinking", "redacted_thinking")
 # Blocks that repeat what `AIMessage.tool_calls` holds.
 _CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call")
@@ -28,17 +29,13 @@ def to_engine(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
 
 
 def _convert(message: BaseMessage, index: int) -> dict[str, Any]:
-    text, reasoning = _content(message, index)
-    result: dict[str, Any] = {"role": _role(message, index), "content": text}
+    result: dict[str, Any] = {"role": _role(message, index), "content": _text(message, index)}
     if message.name:
         result["name"] = message.name
     if isinstance(message, ToolMessage):
         result["tool_call_id"] = message.tool_call_id
-    if isinstance(message, AIMessage):
-        if reasoning := reasoning or message.additional_kwargs.get("reasoning_content", ""):
-            result["reasoning_content"] = reasoning
-        if calls := _calls(message):
-            result["tool_calls"] = calls
+    if isinstance(message, AIMessage) and (calls := _calls(message)):
+        result["tool_calls"] = calls
     return result
 
 
@@ -57,25 +54,22 @@ def _role(message: BaseMessage, index: int) -> str:
     raise InvalidRequestError(f"message {index} is a {type(message).__name__}, which has no role")
 
 
-def _content(message: BaseMessage, index: int) -> tuple[str, str]:
-    """The message's text and its reasoning."""
+def _text(message: BaseMessage, index: int) -> str:
     if isinstance(message.content, str):
-        return message.content, ""
+        return message.content
     own = isinstance(message, AIMessage)
-    texts, thoughts = [], []
+    texts = []
     for block in message.content:
         if isinstance(block, str):
             texts.append(block)
         elif (kind := block.get("type")) in _TEXT and isinstance(block.get("text"), str):
             texts.append(block["text"])
-        elif own and kind in _REASONING:
-            thoughts.append(block.get(kind) or "")
-        elif not (own and kind in _CALLS):
+        elif not (own and kind in _REASONING + _CALLS):
             raise InvalidRequestError(
                 f"message {index} has a content block of type {kind!r}, but kvmem reads only text"
             )
     # A streamed reply's blocks are pieces of one text, which must come back as it was written.
-    return ("" if own else "\n").join(texts), "".join(thoughts)
+    return ("" if own else "\n").join(texts)
 
 
 def _calls(message: AIMessage) -> list[dict[str, Any]]:

@@ -35,8 +35,12 @@ _ALIASES = {
     "num_predict": "max_tokens",
     "stop_sequences": "stop",
 }
-# Keywords of a call that are LangChain's own business, or that ask for what always holds.
-_NOT_FOR_ENGINE = ("model", "stream", "stream_usage", "strict", "ls_structured_output_format")
+_OWN_OPTIONS = ("stop", "logprobs", "top_logprobs", "parallel_tool_calls")
+# Keywords of a call that are LangChain's own business, or that have no effect here.
+_NOT_FOR_ENGINE = (
+    *("model", "stream", "streaming", "ls_structured_output_format"),
+    *("strict", "stream_usage", "timeout", "max_retries"),
+)
 
 
 class ChatKVMem(BaseChatModel, Settings):
@@ -50,6 +54,7 @@ class ChatKVMem(BaseChatModel, Settings):
     stop: list[str] | str | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    parallel_tool_calls: bool | None = None
     streaming: bool | None = None
 
     # Accepted so that a hosted model's arguments can stay as they are. They have no effect.
@@ -80,8 +85,9 @@ class ChatKVMem(BaseChatModel, Settings):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        names = {"model", "base_url", "adapter_path", "kv_bits", "logprobs", "top_logprobs"}
+        names = {"model", "base_url", "adapter_path", "kv_bits", *_OWN_OPTIONS}
         given = self.model_dump(mode="json", include=names, exclude_none=True)
+        # LangChain overwrites "stop" with the call's own, even with None.
         return given | request_options(self) | {"stop_sequences": self.stop}
 
     def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
@@ -186,12 +192,12 @@ class ChatKVMem(BaseChatModel, Settings):
         """The settings that choose the engine, and the keywords for its `chat`."""
         given = {k: v for k, v in _renamed({"stop": stop, **kwargs}).items() if v is not None}
         settings = self.model_copy(update={"model": given["model"]}) if "model" in given else self
-        options = request_options(self) | {"stop": self.stop, "top_logprobs": self.top_logprobs}
+        options = request_options(self) | {name: getattr(self, name) for name in _OWN_OPTIONS}
         options |= {name: value for name, value in given.items() if name not in _NOT_FOR_ENGINE}
         if not options.get("agent"):
             metadata = call_metadata() | (run_manager.metadata if run_manager else {})
             options["agent"] = self.agent or agent_id(metadata, messages)
-        if (logprobs := options.pop("logprobs", self.logprobs)) is not None:
+        if (logprobs := options.pop("logprobs")) is not None:
             options["top_logprobs"] = (options["top_logprobs"] or 0) if logprobs else None
         tools = schemas.to_tools(options.get("tools", ()))
         options["tools"] = tools or None

@@ -63,7 +63,7 @@ class ChunkWriter:
 
 
 def _piece(text: str = "", **fields: Any) -> ChatGenerationChunk:
-    return ChatGenerationChunk(message=AIMessageChunk(text, **fields))
+    return ChatGenerationChunk(message=AIMessageChunk(content=text, **fields))
 
 
 def _usage(reply: Reply) -> UsageMetadata:
