@@ -113,4 +113,7 @@ def _check(what: str, rule: str) -> None:
 
 def _refusal(what: str, error: str) -> InvalidRequestError:
     reason = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", error)
-    return InvalidRequestError(f"{what} cannot be compiled: {reason.splitlines()[0][:300]}")
+    # A regex error spans several lines. Other errors go on to quote the whole grammar.
+    lines = reason.splitlines()[: 4 if reason.startswith("regex") else 1]
+    reason = " ".join(line.strip(" ^") for line in lines)
+    return InvalidRequestError(f"{what} cannot be compiled: {reason[:300]}")

@@ -25,6 +25,10 @@ _FORMATS = (
     *("date-time", "time", "date", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
+# What it misses in them: the longest local part of an address, and which years have 29 February.
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_DATE = f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"
+_FORMAT_PATTERNS = {"email": "^[^@]{1,64}@", "date": _DATE, "date-time": _DATE}
 _PYTHON_TYPES: dict[type, str] = {
     str: "string",
     float: "number",
@@ -74,10 +78,8 @@ def narrowed(schema: Json, *, close: bool = True) -> Json:
         node.pop("x-guidance", None)
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
-        if node.get("format") == "email":
-            node.setdefault(
-                "pattern", "^[^@]{1,64}@"
-            )  # the standard's bound, which llguidance lacks
+        if pattern := _FORMAT_PATTERNS.get(node.get("format", "")):
+            node.setdefault("pattern", pattern)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
         listed = properties(node)

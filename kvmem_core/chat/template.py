@@ -95,7 +95,8 @@ class Template:
     def habits(self) -> Habits:
         return Habits(
             system=self.shows("system", "user", "assistant", "user"),
-            late_system=self.shows("system", "system", "user", "system", "assistant", "user"),
+            late_system=self.shows("system", "system", "user", "system", "assistant", "user")
+            and self.shows("user", "system", "user"),
             any_order=self.shows("assistant", "user", "user", "assistant", "assistant", "user"),
             empty_reply=bool(
                 self.attempt([say("user", "a"), say("assistant", ""), say("user", "a")])

@@ -72,6 +72,7 @@ OPTIONS = {
     "cannot be compiled.*(?i:unsatisfiable)": {
         "response_format": schema_format({"type": "integer", "minimum": 2, "maximum": 1})
     },
+    "cannot be compiled.*look-around": {"response_format": schema_format({"pattern": "(?!a)"})},
     "cannot be compiled.*minProperties": {"response_format": schema_format({"minProperties": 2})},
     "cannot be compiled.*oneOf": {
         "response_format": schema_format(

@@ -339,3 +339,10 @@ def test_tools_from_pydantic_and_from_older_drafts_work(name):
     run = Run(name, tools=[order, pair])
     assert run.write(as_the_template_writes(name, calls)) == ""
     assert [(call.name, call.arguments) for call in run.end().tool_calls] == calls
+
+
+@pytest.mark.parametrize("day", ["2027-02-28", "2027-12-31", "2028-02-29", "2000-02-29"])
+def test_only_real_dates_can_be_written(day):
+    date = schema_format({"type": "string", "format": "date"})
+    assert Run("smollm2", response_format=date).write(f'"{day}"') == ""
+    assert Run("smollm2", response_format=date).write(f'"{int(day[:4]) + 1 | 1}-02-29"') == '9"'

@@ -86,7 +86,7 @@ def random_history(rng, length):
     return messages
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "cohere2"])
 def test_any_history_renders_whole_and_with_a_stable_prefix(name):
     model, rng = family(name), random.Random(0)
     for _ in range(12):
