@@ -22,6 +22,8 @@ from kvmem import _adapter
 from kvmem._settings import Settings
 from kvmem.crewai import _convert, _identity
 
+_SCHEME = "kvmem://"
+
 
 @dataclass
 class _Call:
@@ -71,7 +73,8 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     @field_validator("model", "cache_dir", "adapter_path", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        return value.removeprefix(_SCHEME) if isinstance(value, str) else value
 
     @field_validator("api_key")
     @classmethod
@@ -157,8 +160,9 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
         return self.engine.count_tokens(chat, **options) if chat else 0
 
     def to_config_dict(self) -> dict[str, Any]:
-        """CrewAI's own leaves out the provider, which `LLM(**config)` would then guess."""
-        return self.model_dump(exclude={"api_key", "additional_params"}, exclude_none=True)
+        """The scheme keeps `LLM(**config)` from sending `openai/gpt-oss-20b` to OpenAI."""
+        config = self.model_dump(exclude={"api_key", "additional_params"}, exclude_none=True)
+        return config | {"model": _SCHEME + self.model}
 
     def _options(self, tools: list[Any] | None, output: Any) -> dict[str, Any]:
         options = _adapter.request_options(self)
