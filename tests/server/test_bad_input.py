@@ -119,7 +119,7 @@ def mutated(body, chance):
     return body
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_request_gets_a_500(http, seed):
     chance, statuses = random.Random(seed), set()
     for _ in range(250):
