@@ -34,7 +34,7 @@ class Access:
         for entry in keys:
             key, tied, name = entry.strip().partition(":")
             if not _KEY.fullmatch(key) or "," in key:
-                raise InvalidRequestError("an API key must be visible ASCII, with no space or comma")
+                raise InvalidRequestError("an API key must be visible ASCII, with no comma")
             namespace = check_name("a key's namespace", name.strip()) if tied else None
             if table.setdefault(_digest(key), namespace) != namespace:
                 raise InvalidRequestError("one API key is given twice, with different namespaces")
