@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -37,6 +38,7 @@ class Prompts:
 
     def __init__(self, model: str, text: Path) -> None:
         self.tokenizer = load_tokenizer(locate(model))
+        self.tokenizer.model_max_length = sys.maxsize  # or it warns of the text's length
         self.ids: list[int] = self.tokenizer.encode(read_text(text), add_special_tokens=False)
         self._start = 0
 
@@ -52,8 +54,8 @@ class Prompts:
         overhead = len(self.encode([{"role": "system", "content": ""}, question]))
         return [{"role": "system", "content": self.passage(tokens - overhead)}, question]
 
-    def encode(self, messages: Messages) -> list[int]:
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    def encode(self, messages: Messages, reply: bool = True) -> list[int]:
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=reply)
 
 
 def summary(values: Sequence[float]) -> str:

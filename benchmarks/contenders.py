@@ -93,7 +93,7 @@ class MlxLm:
         return self._first_token(self._encode(messages), None)
 
     def store(self, history: Messages) -> int:
-        ids = self._encode([*history, {"role": "user", "content": ""}])[:-16]
+        ids = self._encode(history, reply=False)
         self._cache, self._stored = caches.make_prompt_cache(self._model), len(ids)
         for start in range(0, len(ids), 2048):
             self._model(mx.array([ids[start : start + 2048]]), cache=self._cache)

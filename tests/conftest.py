@@ -39,8 +39,11 @@ def tiny(tmp_path_factory):
     from tests.tiny import build
 
     @functools.cache
+    def built(model_type, options):
+        return build(tmp_path_factory.mktemp(model_type), model_type, **dict(options))
+
     def folder(model_type="llama", **options):
-        return build(tmp_path_factory.mktemp(model_type), model_type, **options)
+        return built(model_type, tuple(sorted(({"dtype": "float32"} | options).items())))
 
     return folder
 

@@ -68,7 +68,7 @@ ARCHITECTURES = {
     | {"residual_multiplier": 1, "shared_intermediate_size": 64},
     "gemma2": {},
 }
-_WRAPPED = ("gemma3", "gemma4", "qwen3_5")
+_WRAPPED = ("gemma3", "gemma4", "qwen3_5", "llama4")
 
 
 def build(folder, model_type="llama", *, dtype="float32", seed=0, bits=None, **changes):

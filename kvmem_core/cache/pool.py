@@ -109,6 +109,11 @@ class Memory:
         for pool in self.pools:
             pool.resize(min(pool.capacity, len(pool.pages) + (keep or {}).get(pool, 0)))
 
+    def relax(self) -> None:
+        """Trim an idle engine, but for the little that spares its next turn a resize."""
+        slack = self.used // 50
+        self.trim({pool: slack // pool.page_bytes for pool in self.pools if pool.capacity})
+
     def publish(self, page: Page, key: bytes) -> Page:
         """Give the caller's page its key. Returns the page to hold: maybe an older twin."""
         twin = self.index.get(key)

@@ -158,10 +158,8 @@ class Agents:
         except StorageError:
             on_disk = []
         warm = self._worker.call(lambda core: _in_memory(core, namespace, id, on_disk))
-        merged = {
-            (info.namespace, info.id): info
-            for info in (*(on_disk if self._store.folder else ()), *warm)
-        }
+        kept = on_disk if self._store.folder else []
+        merged = {(info.namespace, info.id): info for info in (*kept, *warm)}
         return sorted(merged.values(), key=lambda info: -info.last_used)
 
 

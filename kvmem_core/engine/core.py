@@ -76,7 +76,7 @@ class Core:
             return
         for other in self.scheduler.requests:
             if not other.emit and other.name == request.name:  # this turn does that work itself
-                other.cancelled |= common_length(other.tokens, request.tokens) >= other.stem
+                other.cancelled |= common_length(other.tokens, request.tokens) >= other.stem()
         self.scheduler.waiting.append(request)
         self._turns.note(request.name)
         self._prefetch = None

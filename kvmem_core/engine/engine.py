@@ -151,7 +151,7 @@ class Engine:
         request = Request(
             name=Name(options.namespace or self.namespace, options.agent or _name(prompt.messages)),
             tokens=tokens,
-            stem=prompt.end,
+            stem=lambda: prompt.end,
             marks=() if core.pages.spec.rewinds else (*prompt.boundaries(), prompt.end),
             messages=prompt.messages,
             rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),

@@ -54,7 +54,7 @@ class Request:
 
     name: Name
     tokens: Tokens
-    stem: int
+    stem: Callable[[], int]  # see `Branch`; it takes more rendering, which can wait for the reply
     marks: tuple[int, ...]  # where to take checkpoints
     messages: list[dict[str, Any]]
     rendering: dict[str, Any]

@@ -150,7 +150,7 @@ class Tiers:
             tag=self.residents.tag,
             salt=agent.salt,
             tokens=tokens,
-            stem=min(request.stem, len(tokens)),
+            stem=min(request.stem(), len(tokens)),
             checkpoints=checkpoints,
             entries=entries,
             messages=request.messages,

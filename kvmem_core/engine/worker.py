@@ -54,6 +54,12 @@ def _open_store(config: Config) -> Store:
     return Store(None, 0)
 
 
+def _release_device() -> None:
+    if mx := sys.modules.get("mlx.core"):
+        mx.clear_cache()
+        mx.clear_streams()  # a thread must end its own
+
+
 class Worker:
     core: "Core"
 
@@ -145,6 +151,7 @@ class Worker:
             self.core = Core(model, config, self.store, self._inbox.put)
         except BaseException as error:  # noqa: BLE001  raised again in the constructor
             self.store.close()
+            _release_device()
             loaded.set_exception(error)
             return
         loaded.set_result(None)
@@ -158,19 +165,21 @@ class Worker:
 
     def _loop(self) -> None:
         core = self.core
-        active_at = time.monotonic()
+        trim_at, trimmed_for = None, 0
         while True:
             if busy := core.step():
-                active_at = time.monotonic()
+                trim_at, trimmed_for = None, -1
             waits = [core.saver.tick()]
             if self._last_save and self._last_save.done():
                 return
             if core.scheduler.requests:
                 waits.append(0 if busy else _RETRY_SECONDS)
-            elif core.pages.allocated > core.pages.used:
-                waits.append(max(0, active_at + _TRIM_AFTER_SECONDS - time.monotonic()))
+            elif core.pages.used != trimmed_for:
+                trim_at = trim_at or time.monotonic() + _TRIM_AFTER_SECONDS
+                waits.append(max(0, trim_at - time.monotonic()))
                 if waits[-1] == 0:
-                    core.pages.trim()
+                    core.pages.relax()
+                    trim_at, trimmed_for = None, core.pages.used
             with contextlib.suppress(queue.Empty):
                 task = self._inbox.get(
                     timeout=min((w for w in waits if w is not None), default=None)
@@ -185,8 +194,6 @@ class Worker:
                 core.scheduler.blocked = False
 
     def _clean_up(self) -> None:
-        import mlx.core as mx
-
         with self._lock:
             for request in self._requests:
                 if not request.answered:
@@ -198,6 +205,5 @@ class Worker:
         self.core.close()
         self.store.close()
         del self.core
-        mx.clear_cache()
-        mx.clear_streams()
+        _release_device()
         _workers.discard(self)

@@ -1,6 +1,6 @@
 """Reading a cache spec from the caches that mlx-lm itself builds for a model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,15 +31,14 @@ class Layout:
     layers: tuple[Layer, ...]  # one for each cache that the model takes
 
     def caches(self, build: Callable[[AttentionLayer | RecurrentLayer], Any]) -> list[Any]:
-        def one(layer: Layer) -> Any:
-            return stock.CacheList(*map(one, layer)) if isinstance(layer, tuple) else build(layer)
-
-        return [one(layer) for layer in self.layers]
+        return _caches(self.layers, build)
 
 
-def leaves(caches: Any) -> Iterator[Any]:
-    for cache in caches:
-        yield from leaves(cache.caches) if type(cache) is stock.CacheList else [cache]
+def _caches(layers: tuple[Layer, ...], build: Callable[[Any], Any]) -> list[Any]:
+    return [
+        stock.CacheList(*_caches(layer, build)) if isinstance(layer, tuple) else build(layer)
+        for layer in layers
+    ]
 
 
 def dtype_name(array: mx.array) -> str:

@@ -142,6 +142,7 @@ def test_results_depend_on_neither_slots_nor_thread():
     first = run(CudaKernels(LLAMA), 4, seed=1)
     with ThreadPoolExecutor(1) as thread:
         second = thread.submit(lambda: run(CudaKernels(LLAMA), 4, seed=2)).result()
+        thread.submit(mx.clear_streams)
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(a, b)
 

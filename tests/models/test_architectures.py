@@ -11,13 +11,17 @@ from tests.tiny import ARCHITECTURES, ask, conversation, distributions, text
 
 # Random weights spread their attention widely, which makes the codec look its worst.
 BOUNDS = {16: ROUNDING, 4: 0.2}
+# The fused CUDA kernels take 16-bit models only.
+SETUPS = [(kernels, "float16" if kernels == "cuda" else "float32") for kernels in KERNELS]
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kernels, dtype", SETUPS)
 @pytest.mark.parametrize("bits", [16, 4])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_solo_batched_restarted_and_edited(tiny, stock, tmp_path, architecture, bits, kernels):
-    folder = tiny(architecture)
+def test_solo_batched_restarted_and_edited(
+    tiny, stock, tmp_path, architecture, bits, kernels, dtype
+):
+    folder = tiny(architecture, dtype=dtype)
     options = {"cache_dir": tmp_path, "kv_bits": bits, "kernels": kernels, "prefill_chunk": 64}
 
     def right(messages, reply):
@@ -107,7 +111,7 @@ def test_prompts_around_the_window(tiny, stock, architecture, kernels):
         ("qwen3_moe", {"dtype": "bfloat16", "bits": 4}),
         ("gemma3_text", {"dtype": "bfloat16", "bits": 8}),
         ("qwen3_5", {"dtype": "bfloat16"}),
-        ("deepseek_v3", {"dtype": "bfloat16"}),
+        ("deepseek_v3", {"dtype": "bfloat16", "first_k_dense_replace": 2}),
     ],
 )
 def test_half_precision_and_quantized_weights(

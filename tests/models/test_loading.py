@@ -50,7 +50,9 @@ def test_unknown_models(tiny, tmp_path, monkeypatch):
 def test_a_cache_kind_that_we_cannot_store_is_refused(tmp_path):
     extra = {"attention_chunk_size": 32, "interleave_moe_layer_step": 9, "use_qk_norm": False}
     extra |= {"attention_bias": False, "intermediate_size_mlp": 64, "rope_scaling": None}
-    folder = build(tmp_path, "llama4", num_experts_per_tok=1, num_local_experts=2, **extra)
+    folder = build(
+        tmp_path, "llama4", num_hidden_layers=4, num_experts_per_tok=1, num_local_experts=2, **extra
+    )
     with pytest.raises(UnsupportedModelError, match="ChunkedKVCache"):
         Engine(folder, disk_budget=0)
 

@@ -198,7 +198,7 @@ from tests.tiny import Stock, ask, conversation, text
 
 model, folder, name = sys.argv[1:]
 stock = Stock(model)
-with Engine(model, cache_dir=folder, kv_bits=16, disk_budget="4MiB", memory_budget="2MiB") as engine:
+with Engine(model, cache_dir=folder, kv_bits=16, disk_budget="4MiB", memory_budget=2e6) as engine:
     print(flush=True)
     input()
     for n in range(24):
