@@ -64,3 +64,34 @@ def serve():
     with contextlib.ExitStack() as servers:
         start = functools.cache(lambda *pair: servers.enter_context(serving(*pair)))
         yield lambda model_folder, cache_dir: start(str(model_folder), str(cache_dir))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_engines():
+    """Those that the adapters share."""
+    from kvmem._adapter import shared
+
+    yield
+    shared.close()
+
+
+@pytest.fixture(scope="session")
+def saying(tmp_path_factory):
+    """`saying("Hello", " there")` gives the folder of a model that always says so."""
+    from tests import parrot
+
+    return functools.cache(lambda *pieces: parrot.build(tmp_path_factory.mktemp("parrot"), *pieces))
+
+
+@pytest.fixture(scope="session", params=["in-process", "served"])
+def location(request, serve, tmp_path_factory):
+    """`location(folder)` gives the options that reach that model, here or through a server."""
+
+    @functools.cache
+    def options(folder):
+        cache_dir = tmp_path_factory.mktemp("cache")
+        if request.param == "served":
+            return {"model": folder, "base_url": serve(folder, cache_dir)}
+        return {"model": folder, "cache_dir": cache_dir}
+
+    return options

@@ -1,8 +1,10 @@
 """The options that every adapter takes. All three frameworks are built on pydantic."""
 
+import os
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, SecretStr
+from pydantic import BaseModel, ConfigDict, SecretStr, field_validator
 
 
 class Settings(BaseModel):
@@ -39,3 +41,14 @@ class Settings(BaseModel):
     max_batch: int | None = None
     prefetch: bool | None = None
     progress: bool | None = None
+
+    @field_validator("model", "cache_dir", "adapter_path", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("api_key")
+    @classmethod
+    def _forget_mask(cls, key: SecretStr | None) -> SecretStr | None:
+        """A saved component or checkpoint holds asterisks in place of the key."""
+        return None if key and key.get_secret_value() == str(key) else key

@@ -1,5 +1,4 @@
 import atexit
-import functools
 import os
 import shutil
 import sys
@@ -9,9 +8,6 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-
-from kvmem._adapter import shared
-from tests import parrot
 
 # CrewAI writes below the home folder from its import on, and offers to upload a first trace.
 HOME = tempfile.mkdtemp()
@@ -84,32 +80,6 @@ def no_call_home():
     yield
     crewai_event_bus.flush()
     assert _watchers.pop() == []
-
-
-@pytest.fixture(scope="module", autouse=True)
-def close_engines():
-    yield
-    shared.close()
-
-
-@pytest.fixture(scope="session")
-def saying(tmp_path_factory):
-    """`saying("Hello", " there")` gives the folder of a model that always says so."""
-    return functools.cache(lambda *pieces: parrot.build(tmp_path_factory.mktemp("parrot"), *pieces))
-
-
-@pytest.fixture(scope="session", params=["in-process", "served"])
-def location(request, serve, tmp_path_factory):
-    """`location(folder)` gives the options that reach that model, here or through a server."""
-
-    @functools.cache
-    def options(folder):
-        cache_dir = tmp_path_factory.mktemp("cache")
-        if request.param == "served":
-            return {"model": folder, "base_url": serve(folder, cache_dir)}
-        return {"model": folder, "cache_dir": cache_dir}
-
-    return options
 
 
 @pytest.fixture

@@ -2,32 +2,7 @@ import uuid
 
 import pytest
 
-from kvmem._adapter import shared
 from kvmem.langchain import ChatKVMem
-
-
-@pytest.fixture(scope="module", autouse=True)
-def close_engines():
-    yield
-    shared.close()
-
-
-@pytest.fixture(scope="session", params=["in-process", "served"])
-def location(request, tmp_path_factory):
-    """`location(folder)` gives the options that reach that model, here or through a server."""
-    known = {}
-
-    def options(folder):
-        if folder not in known:
-            cache_dir = tmp_path_factory.mktemp("cache")
-            if request.param == "served":
-                known[folder] = {"base_url": serve(folder, cache_dir)}
-            else:
-                known[folder] = {"cache_dir": cache_dir}
-        return {"model": folder, **known[folder]}
-
-    serve = request.getfixturevalue("serve") if request.param == "served" else None
-    return options
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from autogen_core.models import (
     RequestUsage,
 )
 from autogen_core.tools import Tool, ToolSchema
-from pydantic import BaseModel, SecretStr, field_validator
+from pydantic import BaseModel, field_validator
 
 import kvmem
 from kvmem import _adapter
@@ -45,21 +45,10 @@ class Config(Settings):
     response_format: dict[str, Any] | None = None
     model_info: dict[str, Any] | None = None
 
-    @field_validator("model", "cache_dir", "adapter_path", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
     @field_validator("response_format", mode="before")
     @classmethod
     def _class_as_schema(cls, value: Any) -> Any:
         return _convert.to_response_format(value)
-
-    @field_validator("api_key")
-    @classmethod
-    def _forget_mask(cls, key: SecretStr | None) -> SecretStr | None:
-        """A component saved as JSON holds asterisks in place of the key."""
-        return None if key and key.get_secret_value() == str(key) else key
 
 
 class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):

@@ -15,7 +15,7 @@ from crewai.llms.context_window import CONTEXT_WINDOW_USAGE_RATIO
 from crewai.utilities.exceptions.context_window_exceeding_exception import (
     LLMContextLengthExceededError,
 )
-from pydantic import BaseModel, SecretStr, field_serializer, field_validator, model_validator
+from pydantic import BaseModel, field_serializer, field_validator, model_validator
 
 import kvmem
 from kvmem import _adapter
@@ -70,17 +70,10 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
             raise ValueError(f"unknown option {name!r}{hint}")
         return data
 
-    @field_validator("model", "cache_dir", "adapter_path", mode="before")
+    @field_validator("model", mode="before")
     @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    def _without_scheme(cls, value: Any) -> Any:
         return value.removeprefix(_SCHEME) if isinstance(value, str) else value
-
-    @field_validator("api_key")
-    @classmethod
-    def _forget_mask(cls, key: SecretStr | None) -> SecretStr | None:
-        """A checkpoint holds asterisks in place of the key."""
-        return None if key and key.get_secret_value() == str(key) else key
 
     @model_validator(mode="after")
     def _mirror_options(self) -> Self:
