@@ -1,9 +1,10 @@
-"""Prefill, decode and resume, beside stock mlx-lm. Each contender gets a process of its own.
+"""Prefill, decode and resume, beside mlx-lm and llama.cpp. Each gets a process of its own.
 
     python -m benchmarks.speed --text FILE --cold 256 --decode 256 --resume 4096
 
 Lengths are in tokens. `--decode` takes batches: `4096` is one agent, `8x2048` is eight alike, and
-`1024..16384` is one agent at each multiple of the first length.
+`1024..16384` is one agent at each multiple of the first length. Each `--llama-cpp` adds a
+contender: `"F16=llama-server -m FILE -t 2 -fa on"`. A peer's figure ends with our gain over it.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import mlx.core as mx
 
 from benchmarks.common import Prompts, arguments, publish, summary
 from benchmarks.contenders import CONTENDERS
+from benchmarks.llama_cpp import LlamaCpp
 from kvmem_core.kernels import device
 
 NEW_TOKENS = 32  # of a resumed turn, with the template's own
@@ -44,7 +46,10 @@ def measure(name: str, args: argparse.Namespace) -> Results:
     # Every measurement drops its first run, in which kernels compile and shapes are planned.
     runs = range(args.repeats + 1)
     with tempfile.TemporaryDirectory() as folder:
-        contender = CONTENDERS[name](args.model, prompts, Path(folder))
+        if name in CONTENDERS:
+            contender = CONTENDERS[name](args.model, prompts, Path(folder))
+        else:
+            contender = LlamaCpp(dict(args.llama_cpp)[name], prompts, Path(folder))
         for length in args.cold:
             seconds = [contender.cold(prompts.briefing(length)) for _ in runs]
             note(f"First token, {length} cold, ms", [1000 * s for s in seconds[1:]])
@@ -65,7 +70,9 @@ def measure(name: str, args: argparse.Namespace) -> Results:
                 f"Decode, {batch}, tokens/s",
                 contender.decode(briefings, args.tokens, len(runs))[1:],
             )
-            if device.kind() != "cpu":  # our CPU kernels keep their memory outside MLX
+            if (
+                device.kind() != "cpu" and name in CONTENDERS
+            ):  # our CPU kernels keep their memory outside MLX
                 note(f"Peak memory, {batch}, GiB", [mx.get_peak_memory() / 2**30])
         contender.close()
     return results
@@ -79,19 +86,23 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="decoded in each run")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=CONTENDERS, nargs="*", default=list(CONTENDERS))
+    parser.add_argument(
+        "--llama-cpp", type=lambda text: text.split("=", 1), action="append", default=[]
+    )
     args = parser.parse_args()
     results = {}
-    for name in args.only:
+    for name in [*args.only, *dict(args.llama_cpp)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[name] = process.submit(measure, name, args).result()
-    rows = []
-    for label in results[args.only[0]]:
-        row = {"": label} | {name: summary(found[label]) for name, found in results.items()}
-        if len(results) == 2:
-            ours, theirs = (statistics.median(results[name][label]) for name in CONTENDERS)
-            row["Gain"] = f"{ours / theirs if label.endswith('/s') else theirs / ours:.2f}"
-        rows.append(row)
-    publish(rows, results, args.json)
+    rows: dict[str, dict[str, str]] = {}
+    for name, found in results.items():
+        for label, values in found.items():
+            cell = summary(values)
+            if name != "kvmem" and "kvmem" in results:
+                ratio = statistics.median(values) / statistics.median(results["kvmem"][label])
+                cell += f": {1 / ratio if label.endswith('/s') else ratio:.2f}×"
+            rows.setdefault(label, {"": label})[name] = cell
+    publish(list(rows.values()), results, args.json)
 
 
 if __name__ == "__main__":
