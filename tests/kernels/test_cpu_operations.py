@@ -45,7 +45,9 @@ def test_products_and_rows(dtype, bits, group, outputs, inputs):
     matrix = Matrix(Arena(), *arrays, bits=bits)
     for rows in [*range(14), 17, 25, 200]:
         x = np.array(normal(1, rows, inputs))[0]
-        rounds = target.BFLOAT_DOT and dtype == mx.bfloat16 and rows >= product.DOT_ROWS
+        rounds = (
+            target.BFLOAT_DOT and dtype == mx.bfloat16 and (not bits or rows >= product.DOT_ROWS)
+        )
         tolerance = (0.015 if rounds else 1e-5) * inputs**0.5
         expected = x.astype(np.float64) @ weights.T
         np.testing.assert_allclose(np.asarray(matrix(x)), expected, atol=tolerance, rtol=0)

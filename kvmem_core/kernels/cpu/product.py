@@ -19,7 +19,7 @@ BLOCK_ROWS = 96  # rows of the input in a task
 # and a shallow block overlaps that with their arithmetic. Many rows save loads in a deep one.
 SHALLOW, DEEP, DEEP_ROWS = 128, 768, 24
 AHEAD = 4096  # bytes by which prefetching leads a lone tile
-DOT_ROWS = 17  # from this many rows, inputs are rounded to bfloat16 where that is faster
+DOT_ROWS = 17  # from this many rows, quantized weights are worth expanding to bfloat16 pairs
 
 _ROW = 4 * PANEL
 _NARROW_BLOCK = 16384
@@ -86,7 +86,9 @@ class Plan:
     def __init__(self, shape: Shape, rows: int) -> None:
         form, inputs, panels, panel_bytes, group = shape
         self.rows = rows
-        self._paired = target.BFLOAT_DOT and form.dtype == "bfloat16" and rows >= DOT_ROWS
+        # Dense weights always pair, so that a token's result does not depend on its batch.
+        pays = isinstance(form, Dense) or rows >= DOT_ROWS
+        self._paired = target.BFLOAT_DOT and form.dtype == "bfloat16" and pays
         multiply, expand, step = tiles.multiplier(Pairs() if self._paired else form), 0, inputs
         if tiled := rows > form.rows:
             shallow = SHALLOW if form == Dense("bfloat16") else SHALLOW // 2  # read as float32
