@@ -53,6 +53,7 @@ class Saver:
         self._current: _Job | None = None
         self._flushes: list[tuple[int, Future[None]]] = []
         self._tickets = 0
+        self._submitted = 0.0
         self._error: StorageError | None = None
         self._warned_of_budget = False
         self.writing: dict[bytes, Page] = {}  # the current save's references
@@ -60,6 +61,11 @@ class Saver:
     @property
     def busy(self) -> bool:
         return bool(self._current or self._waiting)
+
+    @property
+    def stalled_for(self) -> float:
+        """Seconds since the piece in flight was handed to the disk."""
+        return time.monotonic() - self._submitted if self._current else 0
 
     def close(self) -> None:
         self._writer.close()
@@ -142,6 +148,7 @@ class Saver:
         keys = [key for some in files.values() for key in some]
         last = len(keys) == len(self.writing)
         save = Save(branch, self._model, batches, last, job.agent.reason, set(job.held.replaces))
+        self._submitted = time.monotonic()
         self._writer.submit(
             functools.partial(self._store.save, save),
             functools.partial(self._piece_done, job, keys, last),

@@ -22,7 +22,7 @@ from kvmem_core.types import CacheInfo, Source
 
 log = logging.getLogger("kvmem")
 
-# How long requests wait for a slow disk to free memory, before unsaved turns are dropped.
+# Once one write has taken this long, requests that need memory may drop unsaved turns.
 SAVE_PATIENCE_SECONDS = 5.0
 _MAX_FAILED_LOADS = 16
 
@@ -40,7 +40,6 @@ class Tiers:
         self.residents = residents
         self.loader = loader
         self.saver = saver
-        self._waiting_since: float | None = None
 
     def find(self, request: Request) -> tuple[Hit, Places]:
         """The request's longest cached prefix, and where the parts on disk lie."""
@@ -78,8 +77,7 @@ class Tiers:
 
     def make_room(self, demand: Demand, *, spare: Agent | None = None, urgent: bool = True) -> Room:
         """Evict until the pools can meet `demand`. "wait" means that disk work will free more."""
-        waited = time.monotonic() - (self._waiting_since or time.monotonic())
-        drop_unsaved = urgent and waited > SAVE_PATIENCE_SECONDS
+        drop_unsaved = urgent and self.saver.stalled_for > SAVE_PATIENCE_SECONDS
         victims = self.residents.evictable(spare)
         while not self.pages.provide(demand, tolerated_waste=self.pages.budget // 8):
             if victim := next((v for v in victims if drop_unsaved or not v.unsaved), None):
@@ -90,14 +88,9 @@ class Tiers:
                 break
             elif self.loader.loading or (self.saver.busy and not drop_unsaved):
                 self.saver.hurry()
-                if urgent:
-                    self._waiting_since = self._waiting_since or time.monotonic()
                 return "wait"
             else:
-                self._waiting_since = None
                 return "full"
-        if urgent and demand and not self.saver.busy:
-            self._waiting_since = None
         return "ready"
 
     def acquire(
