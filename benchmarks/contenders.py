@@ -36,11 +36,14 @@ class Kvmem:
         return self._engine.agents.get("stored").disk_bytes
 
     def resume(self, messages: Messages, source: str) -> float:
+        agents = self._engine.agents
+        agents.fork("stored", "a")  # so that every run starts from the same history
         if source == "disk":
-            self._engine.agents.evict("stored")
-        reply = self._chat(messages, "stored")
-        assert reply.cache.source == source
-        self._engine.flush()
+            agents.evict("stored")
+            agents.evict("a")
+        reply = self._chat(messages)
+        assert (reply.cache.source, reply.cache.match) == (source, "extend")
+        agents.delete("a")
         return reply.timing.first_token
 
     def decode(self, prompts: list[Messages], tokens: int, repeats: int) -> list[float]:
