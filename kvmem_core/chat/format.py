@@ -19,7 +19,7 @@ from kvmem_core.chat.scanner import Expectation, Phase
 from kvmem_core.chat.template import PLAIN_STOP, Template, say
 from kvmem_core.chat.values import Copier, Json, dumps
 from kvmem_core.chat.vocabulary import Vocabulary
-from kvmem_core.errors import InvalidRequestError
+from kvmem_core.errors import ContextLengthError, InvalidRequestError
 from kvmem_core.options import Messages, Options
 
 log = logging.getLogger("kvmem")
@@ -38,7 +38,7 @@ class ChatFormat:
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
 
-    def prompt(self, messages: Messages, options: Options) -> Prompt:
+    def prompt(self, messages: Messages, options: Options, context: int | None = None) -> Prompt:
         copier = Copier()
         clean = clean_messages(messages, copier)
         demand = Demand.parse(options, copier)
@@ -61,6 +61,11 @@ class ChatFormat:
             may_think=options.reasoning is not False and not self._has_thought(text),
             prefilled=prefilled,
         )
+        if context and self._vocabulary.surely_exceeds(text, context):
+            raise ContextLengthError(
+                f"context length exceeded: the prompt has {len(text)} characters, and the "
+                f"model's context holds {context} tokens"
+            )
         tokens = self._encoder.encode(text)
         if not len(tokens):
             raise InvalidRequestError("the messages render to an empty prompt")

@@ -12,6 +12,7 @@ from typing import Any
 from kvmem_core.chat.values import SURROGATE
 
 _FIRST_SYMBOL, _LAST_SYMBOL = 0xD800, 0xDFFF
+_USUAL_LONGEST = 16  # below this many characters a token, the vocabulary need not be searched
 _BRACKETED = re.compile(r"<.+>|\[.+\]|｜.+｜")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _COMMON_MARKERS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
@@ -57,6 +58,14 @@ class Vocabulary:
     def pieces(self) -> list[bytes]:
         names = self._tokenizer.convert_ids_to_tokens(list(range(self.size)))
         return [self._bytes(token, name) for token, name in enumerate(names)]
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Spares a hopeless prompt the seconds that encoding it would take."""
+        return len(text) > _USUAL_LONGEST * tokens and len(text) > self._longest * tokens
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
 
     @cached_property
     def size(self) -> int:

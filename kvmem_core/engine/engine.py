@@ -131,7 +131,7 @@ class Engine:
         started = time.perf_counter()
         core = self._worker.open_core()
         options = Options.parse(arguments)
-        prompt = self._chat.prompt(messages, options)
+        prompt = self._chat.prompt(messages, options, self.context_length)
         tokens = prompt.tokens if generate else prompt.tokens[: prompt.end]
         if not len(tokens):
             raise InvalidRequestError("the messages come to no tokens")

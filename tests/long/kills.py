@@ -23,7 +23,7 @@ ARCHITECTURES = ["llama", "lfm2", "gemma3_text"]
 def victim(model, folder, flushed, pipe, seed):
     """Check what earlier victims flushed, and then take turns until killed."""
     rng, stock = random.Random(seed), Stock(model)
-    engine = Engine(model, cache_dir=folder, kv_bits=16)
+    engine = Engine(model, cache_dir=folder, kv_bits=16, kernels="portable")  # quick to start
     for name, (messages, tokens) in flushed.items():
         reply = ask(engine, messages, agent=name)
         assert reply.usage.cached_tokens >= tokens, reply.cache.reason
