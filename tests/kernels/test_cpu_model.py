@@ -15,6 +15,7 @@ pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
+from kvmem_core.kernels.cpu import product, target
 from kvmem_core.kernels.cpu.host import HostArray
 from kvmem_core.model.cpu import accelerate
 from kvmem_core.model.rebind import rebind
@@ -52,6 +53,13 @@ OTHERS = [
     ("gemma2", {}),
     ("seed_oss", {}),  # multiplies by the embedding's weight itself
 ]
+
+
+@pytest.fixture(autouse=True)
+def unrounded_inputs(monkeypatch):
+    """The bfloat16 dot product would hide small errors. It has its own test, as an operation."""
+    monkeypatch.setattr(target, "BFLOAT_DOT", False)
+    monkeypatch.setattr(product, "plan", product.Plan)  # not one cached from before
 
 
 def build(name, options, dtype=mx.bfloat16, bits=None, lora=False):
