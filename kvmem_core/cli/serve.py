@@ -1,7 +1,6 @@
 """`kvmem serve`."""
 
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import click
 from kvmem_core import limits
 from kvmem_core.cli.common import default_model, engine_options, printable
 from kvmem_core.engine.engine import Engine
-from kvmem_core.server.access import Access
+from kvmem_core.server.access import Access, gather_keys
 
 
 @click.command(context_settings={"show_default": True})
@@ -60,7 +59,7 @@ def serve(
     **options: Any,
 ) -> None:
     """Share one loaded model over OpenAI's API, with a dashboard."""
-    access = Access.parse(host, _keys(api_key, api_key_file), allow_host)
+    access = Access.parse(host, gather_keys(api_key, api_key_file), allow_host)
     try:
         from kvmem_core.server import run
         from kvmem_core.server.app import create_app
@@ -79,19 +78,3 @@ def serve(
         server.run([listener])
     if server.engine_died:
         raise click.ClickException("the engine has died; the log above has the cause")
-
-
-def _keys(given: Sequence[str], file: Path | None) -> list[str]:
-    keys = list(given)
-    if variable := os.environ.get("KVMEM_API_KEY"):
-        keys += variable.split(",")
-    if file:
-        try:
-            lines = [line.strip() for line in file.read_text("utf-8-sig").splitlines()]
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", "it is not UTF-8")
-            raise click.ClickException(f"cannot read the keys in {file}: {cause}") from error
-        if not (found := [line for line in lines if line and not line.startswith("#")]):
-            raise click.ClickException(f"{file} holds no API key")
-        keys += found
-    return keys

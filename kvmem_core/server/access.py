@@ -1,9 +1,11 @@
 """Who may call the server, and which namespace they see."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.options import check_name
@@ -39,12 +41,16 @@ class Access:
             if table.setdefault(_digest(key), namespace) != namespace:
                 raise InvalidRequestError("one API key is given twice, with different namespaces")
         names = frozenset(_host_name(host) or host.lower() for host in hosts)
-        if not table and (names or not is_loopback(address)):
+        return cls(table, names).listening_on(address)
+
+    def listening_on(self, address: str) -> "Access":
+        names = self.hosts or frozenset()
+        if not self.keys and (names or not is_loopback(address)):
             raise InvalidRequestError(
                 f"serving on {min(names, default=address)!r} needs an API key, since it is not "
                 "loopback: set KVMEM_API_KEY, or give --api-key-file or --api-key"
             )
-        return cls(table, names if names or is_loopback(address) else None)
+        return Access(self.keys, names if names or is_loopback(address) else None)
 
     @property
     def namespaces(self) -> set[str]:
@@ -74,6 +80,23 @@ class Access:
             message = f"{problem}: send it as 'Authorization: Bearer KEY'"
             raise RefusedError(message, 401, "invalid_api_key")
         return self.keys[digest]
+
+
+def gather_keys(given: Iterable[str], file: Path | None) -> list[str]:
+    """Those given, those in `KVMEM_API_KEY`, and those in the file."""
+    keys = list(given)
+    if variable := os.environ.get("KVMEM_API_KEY"):
+        keys += variable.split(",")
+    if file:
+        try:
+            lines = [line.strip() for line in file.read_text("utf-8-sig").splitlines()]
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise InvalidRequestError(f"cannot read the keys in {file}: {cause}") from error
+        if not (found := [line for line in lines if line and not line.startswith("#")]):
+            raise InvalidRequestError(f"{file} holds no API key")
+        keys += found
+    return keys
 
 
 def _digest(key: str) -> bytes:

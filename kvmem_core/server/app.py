@@ -28,7 +28,7 @@ _POLICY = (
     b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     b"require-trusted-types-for 'script'"
 )
-_HEADERS = (
+SAFETY_HEADERS = (
     (b"content-security-policy", _POLICY),
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"x-content-type-options", b"nosniff"),
@@ -73,7 +73,7 @@ class _Guard:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                message["headers"] = [*message["headers"], *_HEADERS]
+                message["headers"] = [*message["headers"], *SAFETY_HEADERS]
                 if message["status"] >= 400:
                     caller.failed(message["status"])
             await send(message)

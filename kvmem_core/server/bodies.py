@@ -43,7 +43,10 @@ async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    body = b"".join([piece async for piece in pieces(request, MAX_BODY_BYTES)])
+    return await parse_object(b"".join([piece async for piece in pieces(request, MAX_BODY_BYTES)]))
+
+
+async def parse_object(body: bytes) -> dict[str, Any]:
     return _parse(body) if len(body) < _SMALL_BYTES else await asyncio.to_thread(_parse, body)
 
 

@@ -57,7 +57,7 @@ class Completion:
         if (count := given.get("max_completion_tokens")) is not None:
             check_number("max_completion_tokens", count, int, 1, float("inf"))
             options["max_tokens"] = count
-        options["agent"] = _agent(given.get("prompt_cache_key", ""), session)
+        options["agent"] = agent_id(given.get("prompt_cache_key", ""), session)
         options["top_logprobs"] = _top_logprobs(given)
         options["reasoning"] = _reasoning(given.get("reasoning_effort"))
         extras = given.get("stream_options", {})
@@ -82,7 +82,7 @@ def _flag(given: Mapping[str, Any], name: str) -> bool:
     return bool(value)
 
 
-def _agent(key: Any, session: str | None) -> str | None:
+def agent_id(key: Any, session: str | None) -> str | None:
     if key != "":
         return check_name("prompt_cache_key", key)
     if not session:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from kvmem_core import wire
 from kvmem_core.errors import KVMemError
@@ -25,6 +25,10 @@ def as_json(value: Any, status: int = 200, headers: Mapping[str, str] | None = N
 def as_error(error: KVMemError) -> Response:
     status, body = describe(error)
     return as_json(body, status, _HEADERS.get(status))
+
+
+def as_event(data: bytes, *, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": more}
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -61,8 +65,7 @@ class EventStream(StreamingResponse):
 
     async def _send(self, send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
-            body = b"data: " + data + b"\n\n"
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            await send(as_event(data, more=more))
 
         async with contextlib.aclosing(self._events) as events:
             first = await anext(events)

@@ -13,8 +13,8 @@ from kvmem_core.types import AgentInfo, Stats
 router = APIRouter()
 
 SHOWN_AGENTS = 200
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ASSETS = {"page.js": "text/javascript", "page.css": "text/css", "icon.svg": "image/svg+xml"}
 
 
@@ -29,7 +29,7 @@ async def health(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(caller: Authenticated) -> Response:
     stats, agents = await run_in_threadpool(_survey, caller)
-    return Response(caller.activity.metrics(stats, agents), media_type=_METRICS_TYPE)
+    return Response(caller.activity.metrics(stats, agents), media_type=METRICS_TYPE)
 
 
 @router.get("/v1/dashboard")

@@ -1,11 +1,15 @@
 """Real servers on loopback: on a thread of this process, or as `kvmem serve`."""
 
 import contextlib
+import json
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
+
+import httpx
 
 from kvmem import Engine
 from kvmem_core.server import run
@@ -52,9 +56,19 @@ def in_process(model, cache_dir, *arguments, **variables):
             process.kill()
 
 
-def wait_until(condition, patience=120):
+@contextlib.contextmanager
+def sent(url, path, body, key="none"):
+    """A request whose caller reads nothing, and hangs up at the end of the block."""
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        yield
+
+
+def wait_until(condition, patience=120, pause=0.01):
     deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result

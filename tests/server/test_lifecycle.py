@@ -1,8 +1,6 @@
 """Callers that leave, a full queue, and stopping the server."""
 
 import asyncio
-import contextlib
-import json
 import signal
 import socket
 import subprocess
@@ -15,7 +13,7 @@ from click.testing import CliRunner
 import kvmem
 from kvmem import Client, Engine
 from kvmem_core.cli import main
-from tests.server.running import in_process, in_thread, wait_until
+from tests.server.running import in_process, in_thread, sent, wait_until
 from tests.server.samples import COMPLETIONS, HELLO, at_least, metrics
 from tests.tiny import conversation, text
 
@@ -39,16 +37,6 @@ def engine(roomy):
 def url(engine):
     with in_thread(engine, max_requests=2) as url:
         yield url
-
-
-@contextlib.contextmanager
-def sent(url, path, body):
-    """A request whose caller reads nothing, and hangs up at the end of the block."""
-    data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
-        connection.sendall(head.encode() + data)
-        yield
 
 
 def running(engine, count):

@@ -1,0 +1,1 @@
+"""Several servers behind one front. Whatever runs them, such as Ray Serve, carries the calls."""
