@@ -23,6 +23,7 @@ class EngineArguments(TypedDict, total=False):
     memory_budget: int | str | None
     disk_budget: int | str | None
     share_prefixes: bool | None
+    remote_cache: str | None
     adapter_path: str | os.PathLike[str] | None
     trust_remote_code: bool | None
     kernels: str | None
@@ -42,6 +43,7 @@ class Config:
     memory_budget: int | None = None
     disk_budget: int = 20 * 2**30
     share_prefixes: bool = True
+    remote_cache: str | None = None
     adapter_path: Path | None = None
     trust_remote_code: bool = False
     kernels: str | None = None
@@ -90,6 +92,23 @@ def _path(name: str, value: Any) -> Path:
     return Path(os.path.expanduser(value)).absolute()
 
 
+_URL = re.compile(r"s3://[\w.-]+(/(?!\.\.?(/|$))[^/?#]+)*|file:///.+")
+
+
+def _url(name: str, value: Any) -> str:
+    if (
+        not isinstance(value, str)
+        or not value.isprintable()
+        or not _URL.fullmatch(value.rstrip("/"))
+    ):
+        # The value is left out, since a wrong one may hold a password.
+        raise InvalidRequestError(
+            f"{name} must look like 's3://bucket/prefix' or 'file:///shared/folder'. "
+            "The endpoint and the keys go in the AWS_* variables"
+        )
+    return value.rstrip("/")
+
+
 def _flag(name: str, value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -121,6 +140,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "memory_budget": parse_size,
     "disk_budget": parse_size,
     "share_prefixes": _flag,
+    "remote_cache": _url,
     "adapter_path": _path,
     "trust_remote_code": _flag,
     "kernels": _one_of("portable", "cpu", "cuda"),

@@ -115,3 +115,4 @@ class Stats:
     disk_budget: int
     running: int
     waiting: int
+    pending_uploads: int = 0  # saved branches whose last turn the shared tier still lacks

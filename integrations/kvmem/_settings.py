@@ -34,6 +34,7 @@ class Settings(BaseModel):
     memory_budget: int | str | None = None
     disk_budget: int | str | None = None
     share_prefixes: bool | None = None
+    remote_cache: str | None = None
     adapter_path: str | Path | None = None
     trust_remote_code: bool | None = None
     kernels: str | None = None

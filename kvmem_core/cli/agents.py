@@ -24,6 +24,7 @@ from kvmem_core.cli.text import read_text
 from kvmem_core.config import Config, format_size
 from kvmem_core.engine.engine import Engine
 from kvmem_core.options import check_name
+from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store import agents as stored
 from kvmem_core.store import archive
 from kvmem_core.store.store import CATALOG, Store
@@ -50,6 +51,20 @@ def _folder(options: dict[str, Any], *, create: bool = False) -> Iterator[tuple[
     store = Store(config.cache_dir if exists else None, config.disk_budget if limited else 2**62)
     with contextlib.closing(store):
         yield store, config.namespace
+
+
+@contextlib.contextmanager
+def _shared(
+    options: dict[str, Any], store: Store, *, upload: bool = False
+) -> Iterator[SharedTier | None]:
+    if not (url := Config.parse(options).remote_cache):
+        yield None
+        return
+    with contextlib.closing(SharedTier(url, store)) as shared:
+        yield shared
+        if upload:
+            shared.start()
+            shared.flush()
 
 
 def _name(namespace: str, id: str) -> Name:
@@ -115,11 +130,16 @@ def show(id: str, as_json: bool, **options: Any) -> None:
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 def rm(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Erase agents: their text, and every page that no other agent holds."""
-    with _folder(options) as (store, namespace):
-        for id in ids:  # a misspelt id erases nothing
-            _info(store, _name(namespace, id))
-        for id in ids:
-            stored.delete(store, Name(namespace, id))
+    with _folder(options) as (store, namespace), _shared(options, store) as shared:
+        names = [_name(namespace, id) for id in ids]
+        for name in names:  # a misspelt id erases nothing
+            if not (stored.list_agents(store, *name) or (shared and shared.holds(name))):
+                raise stored.unknown(name)
+        for name in names:
+            stored.delete(store, name)
+        if shared:
+            for name in names:
+                shared.erase(name, known=True)
     report(as_json, {"deleted": ids}, *(f"Erased {id}." for id in ids))
 
 
@@ -128,7 +148,7 @@ def rm(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.argument("new_id")
 def fork(id: str, new_id: str, as_json: bool, **options: Any) -> None:
     """Give a new agent the same conversations. No page is copied."""
-    with _folder(options) as (store, namespace):
+    with _folder(options) as (store, namespace), _shared(options, store, upload=True):
         stored.fork(store, _name(namespace, id), _name(namespace, new_id))
         info = _info(store, Name(namespace, new_id))
     report(as_json, dataclasses.asdict(info), f"Forked {id} as {new_id}.")
@@ -156,7 +176,10 @@ def import_(file: Path, id: str | None, model: str | None, as_json: bool, **opti
         with Engine(model, **options) as engine:
             info = engine.agents.import_(file, id=id)
     else:
-        with _folder(options, create=True) as (store, namespace):
+        with (
+            _folder(options, create=True) as (store, namespace),
+            _shared(options, store, upload=True),
+        ):
             new_id = None if id is None else check_name("agent", id)
             info = _info(store, archive.import_(store, file, namespace, new_id))
     summary = f"Imported {info.id}: {info.tokens} tokens for {info.model}."
@@ -212,11 +235,22 @@ def rebuild(id: str, model: str | None, as_json: bool, **options: Any) -> None:
 
 
 @_command("gc")
-def gc(as_json: bool, **options: Any) -> None:
+@click.option(
+    "--remote-days",
+    type=click.FloatRange(0),
+    help="Also drop from the shared tier the agents with no turn for this many days.",
+)
+def gc(remote_days: float | None, as_json: bool, **options: Any) -> None:
     """Drop dead pages and leftovers. With --disk-budget, also evict down to it."""
-    with _folder(options) as (store, _):
-        freed = stored.collect_garbage(store)
-    report(as_json, {"freed_bytes": freed}, f"Freed {format_size(freed)}.")
+    with _folder(options) as (store, _), _shared(options, store) as shared:
+        if remote_days is not None and not shared:
+            raise click.UsageError("--remote-days needs --remote-cache")
+        freed = {"freed_bytes": stored.collect_garbage(store)}
+        lines = [f"Freed {format_size(freed['freed_bytes'])}."]
+        if shared:
+            freed["remote_freed_bytes"] = size = shared.collect_garbage(remote_days)
+            lines.append(f"Freed {format_size(size)} in the shared tier.")
+    report(as_json, freed, *lines)
 
 
 @_command("verify")

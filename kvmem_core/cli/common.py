@@ -20,6 +20,7 @@ _OPTIONS = {
     "cache-dir": "Where caches are stored.",
     "namespace": "Keeps one project's agents apart from another's.",
     "disk-budget": "Such as 20GiB. 0 writes nothing.",
+    "remote-cache": "A shared tier: s3://BUCKET/PREFIX or file:///FOLDER.",
     "memory-budget": "For caches, such as 2GiB.",
     "kv-bits": "4, 8, or 16 for no quantization.",
     "adapter-path": "A folder with a LoRA adapter.",
@@ -38,7 +39,7 @@ def _options(count: int) -> Callable[[F], F]:
 
 
 def store_options(command: F) -> F:
-    return _options(3)(command)
+    return _options(4)(command)
 
 
 def engine_options(command: F) -> F:

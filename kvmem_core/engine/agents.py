@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvmem_core.cache.branch import Name
-from kvmem_core.engine.threads import settle
 from kvmem_core.engine.tiers import bytes_of
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import CapacityError, StorageError
 from kvmem_core.options import check_name
 from kvmem_core.store import agents as stored
 from kvmem_core.store import archive
+from kvmem_core.store.threads import settle
 from kvmem_core.types import AgentInfo, Reply
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Agents:
         return found[0]
 
     def delete(self, id: str, *, namespace: str | None = None) -> None:
-        """Erase its text and its own pages. A request of its that is running stores nothing."""
+        """Erase its text and its own pages, in every tier. A running request stores nothing."""
         name = self._name(id, namespace)
 
         def start(core: "Core", done: "Future[bool]") -> None:
@@ -56,7 +56,8 @@ class Agents:
                 lambda outcome: settle(done, outcome.result),
             )
 
-        if not self._worker.begin(start):
+        known, shared = self._worker.begin(start), self._worker.shared
+        if not (shared.erase(name, known) if shared else known):
             raise stored.unknown(name)
 
     def fork(self, id: str, new_id: str, *, namespace: str | None = None) -> AgentInfo:

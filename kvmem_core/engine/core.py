@@ -12,6 +12,7 @@ from kvmem_core.cache.sequence import CHECKPOINT_GAP, peak_bytes
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.chat.format import ChatFormat
 from kvmem_core.config import Config
+from kvmem_core.engine.fetcher import Fetcher
 from kvmem_core.engine.loader import Loader
 from kvmem_core.engine.progress import Progress
 from kvmem_core.engine.request import Request
@@ -19,15 +20,16 @@ from kvmem_core.engine.residents import Residents
 from kvmem_core.engine.runner import Runner, Work
 from kvmem_core.engine.saver import Saver
 from kvmem_core.engine.scheduler import Batch, Scheduler
-from kvmem_core.engine.threads import Post
 from kvmem_core.engine.tiers import Tiers
 from kvmem_core.engine.turns import TurnOrder
 from kvmem_core.errors import KVMemError, StorageError
 from kvmem_core.kernels import device
 from kvmem_core.model.model import Model
 from kvmem_core.model.sampling import Sample, sample
+from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store import models
 from kvmem_core.store.store import Store
+from kvmem_core.store.threads import Post
 
 log = logging.getLogger("kvmem")
 
@@ -36,7 +38,9 @@ _CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}
 
 
 class Core:
-    def __init__(self, name: str, config: Config, store: Store, post: Post) -> None:
+    def __init__(
+        self, name: str, config: Config, store: Store, shared: SharedTier | None, post: Post
+    ) -> None:
         self.config = config
         self.store = store
         self.model = Model(name, config, store.memo)
@@ -53,7 +57,8 @@ class Core:
         self.pages = pages = self.runner.pages
         self.residents = Residents(pages, store, tag, config.share_prefixes)
         self.saver = Saver(pages, store, self.residents, self.record, post)
-        self.tiers = Tiers(pages, self.residents, Loader(pages, store, post), self.saver)
+        fetcher = Fetcher(shared, pages.spec, self.residents, self.record, post) if shared else None
+        self.tiers = Tiers(pages, self.residents, Loader(pages, store, post), self.saver, fetcher)
         self.scheduler = Scheduler(self.tiers, self._chunk_size(), config.max_batch, self.fail)
         # The longest sequence that the memory budget holds, alone.
         self.capacity = bisect.bisect_right(
@@ -120,6 +125,8 @@ class Core:
         """Free the device now: the garbage collector may not come before the next engine."""
         self.tiers.loader.close()
         self.saver.close()
+        if self.tiers.fetcher:
+            self.tiers.fetcher.close()
         for pool in self.pages.pools:
             with contextlib.suppress(RuntimeError):  # the device may be what failed
                 pool.storage.resize(0)

@@ -87,10 +87,11 @@ class Engine:
         return len(self._chat.prompt(messages, Options.parse(options)).tokens)
 
     def stats(self) -> Stats:
-        disk_bytes, store = 0, self._worker.store
+        disk_bytes, uploads, store, shared = 0, 0, self._worker.store, self._worker.shared
         with contextlib.suppress(StorageError):
             self._worker.check_open()
             disk_bytes = store.usage() if store.folder else 0
+            uploads = shared.pending() if shared else 0
         return self._worker.call(
             lambda core: Stats(
                 memory_bytes=core.pages.used,
@@ -99,12 +100,18 @@ class Engine:
                 disk_budget=core.config.disk_budget,
                 running=sum(bool(request.emit) for request in core.scheduler.running),
                 waiting=sum(bool(request.emit) for request in core.scheduler.waiting),
+                pending_uploads=uploads,
             )
         )
 
     def flush(self) -> None:
-        """Wait until every finished turn is on disk. Raises StorageError if one cannot be."""
+        """Wait until every finished turn is on disk. Raises StorageError if one cannot be.
+
+        With a shared tier, also wait for the uploads, unless it is down.
+        """
         self._worker.begin(lambda core, done: core.flush(done))
+        if self._worker.shared:
+            self._worker.shared.flush()
 
     def close(self) -> None:
         """Save every finished turn and free the model. Requests still running get an error."""

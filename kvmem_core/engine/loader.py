@@ -12,10 +12,10 @@ from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
 from kvmem_core.cache.sequence import Demand
 from kvmem_core.cache.storage import Rows
-from kvmem_core.engine.threads import Background, Post
 from kvmem_core.errors import StorageError
 from kvmem_core.store.placement import Location
 from kvmem_core.store.store import Store
+from kvmem_core.store.threads import Background, Post
 
 _PIECE_BYTES = 16 << 20
 

@@ -10,6 +10,7 @@ from kvmem_core.cache.branch import Name
 from kvmem_core.cache.keys import Chain, Tokens
 from kvmem_core.cache.sequence import CachedSequence
 from kvmem_core.engine.residents import Agent
+from kvmem_core.remote.download import Fetch
 from kvmem_core.types import CacheInfo, Chunk, FinishReason, Reply, Timing, TokenLogprob, Usage
 
 if TYPE_CHECKING:
@@ -73,10 +74,18 @@ class Request:
     loading: bool = False
     failed_loads: int = 0
     follows: "tuple[Request, int] | None" = None  # waits for it to compute this shared prefix
+    fetch: Fetch | None = None  # what it asked of the shared tier
+    fetching: bool = False
+    fetched: set[bytes] = field(default_factory=set)  # the keys that came while it waited
     answered: bool = False
     cache: CacheInfo | None = None
     cached_tokens: int = 0
     first_token: float | None = None
+
+    @property
+    def limit(self) -> int:
+        """The furthest that it can resume: logits take one token at least."""
+        return len(self.chain) - bool(self.generation)
 
     @property
     def computed_any(self) -> bool:
@@ -84,7 +93,7 @@ class Request:
 
     def let_go(self) -> None:
         """A caller may keep a finished request, which must not keep the pools alive."""
-        self.follows = None
+        self.follows = self.fetch = None
         for name in ("agent", "sequence"):
             vars(self).pop(name, None)
 

@@ -19,10 +19,10 @@ from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
 from kvmem_core.config import format_size
 from kvmem_core.engine.residents import Agent, Held, Residents
-from kvmem_core.engine.threads import Background, Post
 from kvmem_core.errors import StorageError
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Batch, Save, Store
+from kvmem_core.store.threads import Background, Post
 
 log = logging.getLogger("kvmem")
 

@@ -108,6 +108,8 @@ class Scheduler:
         for request in list(self.waiting):
             if self.blocked or len(self.running) >= self._max_batch:
                 return
+            if request.fetching:
+                continue
             if request.follows:
                 leader, end = request.follows
                 if leader in self.running and leader.sequence.length < end:
@@ -120,6 +122,8 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         tiers = self._tiers
         hit, places = tiers.find(request)
+        if tiers.fetcher and tiers.fetcher.delays(request, hit):
+            return False
         if self._follow(request, hit.position):
             return False
         length = len(request.chain)

@@ -13,6 +13,7 @@ from kvmem_core.cache.pool import Demand, Page
 from kvmem_core.cache.prefix import Hit, longest_prefix
 from kvmem_core.cache.sequence import CachedSequence
 from kvmem_core.engine.explain import explain
+from kvmem_core.engine.fetcher import Fetcher
 from kvmem_core.engine.loader import Loader
 from kvmem_core.engine.request import Request
 from kvmem_core.engine.residents import Agent, Residents
@@ -35,11 +36,19 @@ def bytes_of(pages: Iterable[Page]) -> int:
 
 
 class Tiers:
-    def __init__(self, pages: Pages, residents: Residents, loader: Loader, saver: Saver) -> None:
+    def __init__(
+        self,
+        pages: Pages,
+        residents: Residents,
+        loader: Loader,
+        saver: Saver,
+        fetcher: Fetcher | None,
+    ) -> None:
         self.pages = pages
         self.residents = residents
         self.loader = loader
         self.saver = saver
+        self.fetcher = fetcher
 
     def find(self, request: Request) -> tuple[Hit, Places]:
         """The request's longest cached prefix, and where the parts on disk lie."""
@@ -50,10 +59,9 @@ class Tiers:
                 places.update(self.loader.locate(keys))
             return [key for key in keys if key in self.pages.index or key in places]
 
-        limit = len(request.chain) - bool(request.generation)  # logits take one token at least
         branches = request.agent.branches
         hit = longest_prefix(
-            self.pages.spec, request.chain, limit, branches, request.marks, available
+            self.pages.spec, request.chain, request.limit, branches, request.marks, available
         )
         return hit, places
 
@@ -124,6 +132,10 @@ class Tiers:
                 request.failed_loads > 0,
             )
             source: Source = "disk" if request.loading else "memory" if hit.position else "none"
+            if not request.fetched.isdisjoint(hit.entries):
+                source = "remote"
+            if request.fetch and request.fetch.problem:
+                reason += f" {request.fetch.problem}"
             request.cache = CacheInfo(agent.name.agent, source, match, reason)
             request.cached_tokens = hit.position
 

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kvmem_core import limits
 from kvmem_core.config import Config
 from kvmem_core.engine.request import Request
-from kvmem_core.engine.threads import settle
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
+from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.database import NewerFormatError
 from kvmem_core.store.store import Store
+from kvmem_core.store.threads import settle
 
 if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
@@ -54,6 +55,21 @@ def _open_store(config: Config) -> Store:
     return Store(None, 0)
 
 
+def _open_shared(config: Config, store: Store) -> SharedTier | None:
+    if not config.remote_cache:
+        return None
+    try:
+        if not store.folder:
+            raise StorageError(
+                "remote_cache passes through the disk, so it needs a cache_dir that can be "
+                "written and a disk_budget above 0"
+            )
+        return SharedTier(config.remote_cache, store)
+    except BaseException:
+        store.close()
+        raise
+
+
 def _release_device() -> None:
     if mx := sys.modules.get("mlx.core"):
         mx.clear_cache()
@@ -71,7 +87,9 @@ class Worker:
         self._requests: set[Request] = set()
         self._futures: set[Future[Any]] = set()
         self._last_save: Future[None] | None = None
+        self._hurry = False
         self.store = _open_store(config)
+        self.shared = _open_shared(config, self.store)
         loaded: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._main, args=(model, config, loaded), name="kvmem-worker", daemon=True
@@ -141,6 +159,7 @@ class Worker:
         for request in self.core.scheduler.requests:
             if request.emit or hurry:
                 self.core.abandon(request, EngineClosedError("the engine was closed"))
+        self._hurry |= hurry
         self._last_save = Future()
         self.core.flush(self._last_save)
 
@@ -148,12 +167,14 @@ class Worker:
         try:
             from kvmem_core.engine.core import Core  # this is what loads MLX
 
-            self.core = Core(model, config, self.store, self._inbox.put)
+            self.core = Core(model, config, self.store, self.shared, self._inbox.put)
         except BaseException as error:  # noqa: BLE001  raised again in the constructor
-            self.store.close()
+            self._close_stores()
             _release_device()
             loaded.set_exception(error)
             return
+        if self.shared:
+            self.shared.start()
         loaded.set_result(None)
         try:
             self._loop()
@@ -203,7 +224,14 @@ class Worker:
                     future.set_exception(EngineClosedError(self._closed))
             self._requests.clear()
         self.core.close()
-        self.store.close()
         del self.core
         _release_device()
+        if self.shared and not self._hurry:
+            self.shared.flush()
+        self._close_stores()
         _workers.discard(self)
+
+    def _close_stores(self) -> None:
+        if self.shared:
+            self.shared.close()
+        self.store.close()

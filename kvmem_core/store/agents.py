@@ -70,7 +70,8 @@ def fork(store: Store, name: Name, new: Name) -> None:
                 copy = dataclasses.replace(
                     branch, name=new, id=uuid.uuid4().hex, last_used=time.time()
                 )
-                catalog.write_branch(sql, copy)
+                store.write_branch(sql, copy)
+    store.announce()
 
 
 def pin(store: Store, name: Name, pinned: bool) -> None:

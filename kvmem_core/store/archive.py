@@ -18,6 +18,14 @@ from kvmem_core.config import format_size
 from kvmem_core.errors import InvalidRequestError, StorageError
 from kvmem_core.options import check_name
 from kvmem_core.store import agents, disk, files, models
+from kvmem_core.store.manifest import (
+    MALFORMED,
+    describe,
+    read_description,
+    read_model,
+    require,
+    whole,
+)
 from kvmem_core.store.store import Batch, Save, Store
 
 FORMAT = "kvmem-agent"
@@ -73,11 +81,7 @@ def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None
 
 
 def _describe(branch: Branch, rows: dict[bytes, tuple[str, int]]) -> dict[str, Any]:
-    return {
-        "messages": branch.messages,
-        "rendering": branch.rendering,
-        "stem": branch.stem,
-        "checkpoints": branch.checkpoints,
+    return describe(branch) | {
         "entries": [
             [part_of(key), end, *rows[key]] for key, end in branch.entries.items() if key in rows
         ],
@@ -109,7 +113,7 @@ def import_(
             archive = _Archive(descriptor)
         except (files.DamageError, OSError) as error:
             raise StorageError(f"{path} is damaged or not an exported agent: {error}") from error
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except MALFORMED as error:
             raise StorageError(f"{path} is not an exported agent: its header is wrong") from error
         if expected and not expected.agrees_with(archive.model):
             raise InvalidRequestError(
@@ -145,16 +149,6 @@ def _add(store: Store, archive: "_Archive", name: Name) -> None:
             raise
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError
-
-
-def _whole(value: Any, low: int, high: int) -> int:
-    _require(type(value) is int and low <= value <= high)
-    return value
-
-
 class _Archive:
     """An export whose checksum and structure have been checked."""
 
@@ -165,18 +159,15 @@ class _Archive:
         self._start = len(header)
         self._tensors = json.loads(header[8:])
         metadata = self._tensors.pop("__metadata__")
-        _require(metadata["format"] == FORMAT)
+        require(metadata["format"] == FORMAT)
         if int(metadata["version"]) != files.FORMAT_VERSION:
             raise StorageError(f"the export has format {metadata['version']!r}; upgrade kvmem")
         self._verify()
         manifest = json.loads(metadata["manifest"])
         self.agent = check_name("agent", manifest["agent"])
-        model = manifest["model"]
-        _require(all(type(x) is float and math.isfinite(x) for x in model["probe"]))
-        base = check_name("base", model["base"])
-        self.model = models.ModelRecord(check_name("name", model["name"]), base, model["probe"])
+        self.model = read_model(manifest["model"])
         self._branches = manifest["branches"]
-        _require(isinstance(self._branches, list) and self._branches)
+        require(isinstance(self._branches, list) and self._branches)
         for number, branch in enumerate(self._branches):
             self._check(branch, len(self._tokens(number)))
 
@@ -188,23 +179,20 @@ class _Archive:
             raise files.DamageError("it fails its checksum")
 
     def _extent(self, tensor: str, item_bytes: int) -> tuple[int, list[int]]:
-        shape = [_whole(n, 1, self.size) for n in self._tensors[tensor]["shape"]]
+        shape = [whole(n, 1, self.size) for n in self._tensors[tensor]["shape"]]
         last = self.size - self._start - math.prod(shape) * item_bytes
-        return self._start + _whole(self._tensors[tensor]["data_offsets"][0], 0, last), shape
+        return self._start + whole(self._tensors[tensor]["data_offsets"][0], 0, last), shape
 
     def _tokens(self, number: int) -> np.ndarray:
         offset, (length,) = self._extent(f"tokens.{number}", 4)
         return np.frombuffer(os.pread(self._descriptor, 4 * length, offset), "<i4")
 
     def _check(self, branch: dict[str, Any], length: int) -> None:
-        _require(isinstance(branch["messages"], list) and isinstance(branch["rendering"], dict))
-        _require(all(isinstance(message["role"], str) for message in branch["messages"]))
-        for position in [branch["stem"], *branch["checkpoints"]]:
-            _whole(position, 0, length)
+        read_description(branch, length)
         for part, end, tensor, row in branch["entries"]:
             _, (count, _) = self._extent(tensor, 1)
             for value, low, high in [(part, 0, 255), (end, 1, length), (row, 0, count - 1)]:
-                _whole(value, low, high)
+                whole(value, low, high)
 
     def branches(self, name: Name, tag: str, salt: str) -> Iterator[tuple[Branch, Iterator[Batch]]]:
         """Each branch under new keys, with the rows that no earlier branch brought."""
@@ -225,12 +213,9 @@ class _Archive:
                 tag=tag,
                 salt=salt,
                 tokens=chain.tokens,
-                stem=stored["stem"],
-                checkpoints=tuple(stored["checkpoints"]),
                 entries=entries,
-                messages=stored["messages"],
-                rendering=stored["rendering"],
                 last_used=time.time(),
+                **read_description(stored, len(chain)),
             )
             yield branch, (b for file, rows in groups.items() for b in self._read(file[0], rows))
 

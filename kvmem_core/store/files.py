@@ -56,18 +56,37 @@ def size_bound(rows: Rows) -> int:
     return rows.nbytes + 64 * len(rows) + 320
 
 
-def write_rows(folder: Path, keys: Sequence[bytes], rows: Rows) -> tuple[str, int]:
-    """Returns the file's name and size."""
-    rows = np.ascontiguousarray(rows)
+def frame_rows(keys: Sequence[bytes], rows: Rows) -> tuple[str, bytes]:
+    """The name and the header of the file of these rows."""
     metadata = {
         "format": "kvmem-pages",
         "keys": " ".join(key.hex() for key in keys),
         "checksums": " ".join(xxhash.xxh3_64_hexdigest(row.data) for row in rows),
     }
     header = encode_header({"rows": ("U8", rows.shape)}, metadata)
-    name = _name(header)
+    return _name(header), header
+
+
+def write_rows(folder: Path, keys: Sequence[bytes], rows: Rows) -> tuple[str, int]:
+    """Returns the file's name and size."""
+    rows = np.ascontiguousarray(rows)
+    name, header = frame_rows(keys, rows)
     disk.write_whole(folder / name, [header, rows])
     return name, len(header) + rows.nbytes
+
+
+def parse_rows(name: str, data: memoryview) -> dict[bytes, Rows]:
+    """Each row of a whole file, by its key. Raises DamageError."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    try:
+        header = json.loads(bytes(data[8:start]))
+        keys = [bytes.fromhex(key) for key in header["__metadata__"]["keys"].split()]
+        rows = np.frombuffer(data[start:], np.uint8).reshape(len(keys), -1)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DamageError("it is not a page file") from error
+    if frame_rows(keys, rows)[0] != name:
+        raise DamageError("it fails its checksum")
+    return dict(zip(keys, rows, strict=True))
 
 
 def read_rows(folder: Path, name: str, wanted: Sequence[tuple[int, bytes]]) -> Rows:

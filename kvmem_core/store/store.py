@@ -23,6 +23,7 @@ from kvmem_core.cache.storage import Rows
 from kvmem_core.errors import StorageError
 from kvmem_core.store import catalog, disk, files, models, placement
 from kvmem_core.store.database import Database
+from kvmem_core.store.outbox import Outbox
 from kvmem_core.store.placement import Location
 
 log = logging.getLogger("kvmem")
@@ -53,6 +54,7 @@ class Store:
         self.folder = folder
         self.budget = budget if folder else MEMORY_CATALOG_BYTES
         self.database = Database(folder and folder / CATALOG)
+        self.outbox: Outbox | None = None  # set by a shared tier
         self._lock = threading.RLock()
         self._depth = 0
         self._damaged: set[str] = set()
@@ -136,14 +138,26 @@ class Store:
                     family = part_of(keys[0]) if is_page(keys[0], branch.entries[keys[0]]) else None
                     placement.add_file(sql, name, size, rows.shape[1], keys, family)
                 if save.last:
-                    dropped = catalog.write_branch(sql, branch)
+                    dropped = self.write_branch(sql, branch)
                     dropped += catalog.delete_branches(sql, save.replaces)
                     placement.drop_unreferenced(sql, dropped)
                 else:
                     catalog.reserve_branch(sql, branch)
             if save.last:
                 self._tidy(branch.id)
-            return fits
+        if save.last:
+            self.announce()
+        return fits
+
+    def announce(self) -> None:
+        """Tell a shared tier that `write_branch` has been committed."""
+        if self.outbox:
+            self.outbox.changed.set()
+
+    def write_branch(self, sql: Connection, branch: Branch) -> list[bytes]:
+        if self.outbox:
+            self.outbox.add(sql, branch)
+        return catalog.write_branch(sql, branch)
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Threads for disk work, which report back to the worker."""
+"""Threads for slow work, which report back to the worker or through a future."""
 
 import functools
 import queue
@@ -21,7 +21,7 @@ def settle(future: "Future[T]", function: Callable[[], T]) -> None:
 class Background:
     """Not `ThreadPoolExecutor`, which refuses work at interpreter exit: our last save is then."""
 
-    def __init__(self, name: str, count: int, post: Post) -> None:
+    def __init__(self, name: str, count: int, post: Post = lambda call: call()) -> None:
         self._post = post
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads = [
@@ -32,17 +32,23 @@ class Background:
 
     def submit(self, task: Callable[[], T], then: "Callable[[Future[T]], None]") -> None:
         """`then` runs on the worker, with the outcome."""
-        self._tasks.put((task, then))
+        future: Future[T] = Future()
+        future.add_done_callback(lambda done: self._post(functools.partial(then, done)))
+        self._tasks.put((task, future))
 
-    def close(self) -> None:
+    def run(self, task: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        self._tasks.put((task, future))
+        return future
+
+    def close(self, *, wait: bool = True) -> None:
         for _ in self._threads:
             self._tasks.put(None)
-        for thread in self._threads:
+        for thread in self._threads if wait else ():
             thread.join()
 
     def _serve(self) -> None:
         while item := self._tasks.get():
-            future: Future[Any] = Future()
-            settle(future, item[0])
-            self._post(functools.partial(item[1], future))
-            del item, future  # they hold pages' worth of bytes
+            if item[1].set_running_or_notify_cancel():
+                settle(item[1], item[0])
+            del item  # it holds pages' worth of bytes

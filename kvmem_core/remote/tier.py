@@ -1,0 +1,203 @@
+"""`SharedTier`: the uploads' thread, and what an engine or a command asks of the shared tier."""
+
+import collections
+import contextlib
+import functools
+import queue
+import random
+import threading
+import time
+from concurrent.futures import Future, wait
+
+from kvmem_core.cache.branch import Name
+from kvmem_core.errors import StorageError
+from kvmem_core.remote import garbage, layout
+from kvmem_core.remote.bucket import Bucket
+from kvmem_core.remote.connect import RefusedError, RemoteError
+from kvmem_core.remote.download import Fetch, download
+from kvmem_core.remote.entry import seal
+from kvmem_core.remote.layout import Shelf
+from kvmem_core.remote.trouble import Trouble
+from kvmem_core.remote.upload import upload
+from kvmem_core.store import catalog, models
+from kvmem_core.store.database import NewerFormatError
+from kvmem_core.store.outbox import Note, Outbox
+from kvmem_core.store.store import Store
+from kvmem_core.store.threads import Background
+
+FLUSH_SECONDS = 120.0
+_LONGEST_PAUSE_SECONDS = 10.0  # between tries in an outage
+_UPLOADS = 4  # agents at once
+_CHECK = "kvmem-check"
+
+
+class SharedTier:
+    """Raises StorageError if the settings are wrong. A store that is only down may come back."""
+
+    def __init__(self, url: str, store: Store) -> None:
+        self.bucket = Bucket(url)
+        self.trouble = Trouble()
+        self._store = store
+        try:
+            self._probe()  # before any write: some servers make a missing bucket for one
+            self.bucket.put([(_CHECK, seal({}))])
+        except RefusedError:
+            self.bucket.close()
+            raise
+        except RemoteError as error:
+            self.trouble.reachable = False
+            self.trouble.outage(error)
+        self._outbox = store.outbox = Outbox(url)
+        self._flushes: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._uploads: dict[Name, Future[None]] = {}
+        self._uploaders = Background("kvmem-upload", _UPLOADS)
+        self._thread = threading.Thread(target=self._serve, name="kvmem-outbox", daemon=True)
+
+    def start(self) -> None:
+        """Upload from now on, beginning with what an earlier process left."""
+        self._outbox.changed.set()
+        self._thread.start()
+
+    def pending(self) -> int:
+        with self._store.database.reading() as sql:
+            return sum(note.name is not None for note in self._outbox.notes(sql))
+
+    def flush(self) -> None:
+        """Wait for one try at everything that has been saved, even in an outage."""
+        done = threading.Event()
+        self._flushes.put(done)
+        self._outbox.changed.set()
+        if not self.bucket.closed:
+            done.wait(FLUSH_SECONDS)
+
+    def close(self) -> None:
+        self.bucket.close()
+        self._outbox.changed.set()
+        self._uploaders.close(wait=False)
+
+    def fetch(self, name: Name, model: models.ModelRecord, fetch: Fetch) -> None:
+        """Never raises: what it does not bring is recomputed."""
+        started = time.monotonic()
+        try:
+            if self.trouble.may_fetch:
+                download(self._store, Shelf(self.bucket, self.trouble, name, model), fetch)
+                return
+        except NewerFormatError:
+            fetch.problem = "The shared tier has this agent in a newer format."
+            return
+        except RemoteError as error:
+            if not self.bucket.closed:
+                self.trouble.fetch_failed(error, time.monotonic() - started)
+                self._outbox.changed.set()
+        except StorageError:  # the saver reports the disk's trouble
+            fetch.problem = "The disk did not take what the shared tier has."
+            return
+        except Exception as error:  # noqa: BLE001  the engine must outlive any one entry
+            self.trouble.damage(f"an entry in {self.bucket.url}", repr(error))
+        fetch.problem = "The shared tier could not be read."
+
+    def holds(self, name: Name) -> bool:
+        return bool(layout.contents(self.bucket, layout.home_of(name)))
+
+    def erase(self, name: Name, known: bool) -> bool:
+        """Follows the local deletion, which found the agent if `known`. False if there was none."""
+        try:
+            if not (known or self.holds(name)):
+                return False
+            if running := self._uploads.get(name):  # or its files would arrive after we return
+                wait([running], FLUSH_SECONDS)
+            layout.erase(self.bucket, name)
+        except RemoteError as error:
+            raise StorageError(
+                f"agent {name.agent!r} is gone from this machine, but was not erased from the "
+                f"shared tier; delete it again later ({error})"
+            ) from None
+        return True
+
+    def collect_garbage(self, unused_days: float | None) -> int:
+        """Returns the bytes freed."""
+        self.bucket.put([(_CHECK, seal({}))])
+        return garbage.collect(self.bucket, self.bucket.written_at(_CHECK) or 0, unused_days)
+
+    def _probe(self) -> None:
+        try:
+            next(self.bucket.list(f"{layout.AGENTS}/none"), None)
+        except RemoteError:
+            self.trouble.reachable = False
+            raise
+        self.trouble.reachable = True
+
+    def _serve(self) -> None:
+        pause, failing_since = None, None
+        while not self.bucket.closed:
+            self._outbox.changed.wait(pause)
+            self._outbox.changed.clear()
+            flushes = [self._flushes.get() for _ in range(self._flushes.qsize())]
+            try:
+                if not self.trouble.reachable:
+                    self._probe()
+                self._upload_all()
+                pause = failing_since = None
+            except Exception as error:  # noqa: BLE001  the notes stay, for the next try
+                failing_since = failing_since or time.monotonic()
+                pause = min(_LONGEST_PAUSE_SECONDS, 0.25 + (time.monotonic() - failing_since) / 4)
+                if not self.bucket.closed:
+                    self.trouble.outage(error)
+            for done in flushes:
+                done.set()
+            if pause and self.trouble.reachable:  # a store that refuses writes may still be read
+                with contextlib.suppress(RemoteError):
+                    self._probe()
+        while not self._flushes.empty():
+            self._flushes.get().set()
+
+    def _upload_all(self) -> None:
+        by_agent = collections.defaultdict(list)
+        if not self.bucket.closed:
+            with self._store.database.reading() as sql:
+                for note in self._outbox.notes(sql):
+                    by_agent[note.name].append(note)
+        if stale := by_agent.pop(None, None):
+            self._done(stale)
+        # In any order, so that an agent whose upload always fails cannot hold up the others.
+        agents = random.sample([name for name in by_agent if name], len(by_agent))
+        errors: list[Exception] = []
+        self._uploads = {
+            name: self._uploaders.run(functools.partial(self._upload, by_agent[name], errors))
+            for name in agents
+        }
+        for running in self._uploads.values():
+            while not (self.bucket.closed or wait([running], 1).done):
+                pass
+        self._uploads = {}
+        if errors:
+            raise errors[0]
+
+    def _upload(self, notes: list[Note], errors: list[Exception]) -> None:
+        """One agent's branches, in turn, since they share an entry."""
+        try:
+            for note in notes:
+                if errors or self.bucket.closed:
+                    return
+                with contextlib.suppress(NewerFormatError):
+                    while not self._try_upload(note):
+                        pass
+                self._done([note])
+        except Exception as error:  # noqa: BLE001  raised again by `_upload_all`
+            errors.append(error)
+
+    def _try_upload(self, note: Note) -> bool:
+        assert note.name
+        with self._store.database.reading() as sql:
+            record = catalog.read_agent(sql, note.name)
+            if not record or note.branch not in record.versions:
+                return True
+            branch = catalog.read_branch(sql, note.branch)
+            if not (model := models.read(sql, branch.tag)):
+                return True
+        shelf = Shelf(self.bucket, self.trouble, note.name, model)
+        return upload(self._store, shelf, branch, record.salt)
+
+    def _done(self, notes: list[Note]) -> None:
+        with self._store.changing() as sql:
+            self._outbox.remove(sql, notes)

@@ -1,0 +1,90 @@
+"""Sending a saved branch to the shared tier: the pages that its entry lacks, then the entry."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvmem_core.cache.branch import Branch, continued, surplus
+from kvmem_core.cache.keys import common_length, is_page, part_of
+from kvmem_core.cache.storage import Rows
+from kvmem_core.remote import entry as entries
+from kvmem_core.remote import layout
+from kvmem_core.remote.entry import Entry
+from kvmem_core.remote.layout import Shelf
+from kvmem_core.store import catalog, files
+from kvmem_core.store.store import Store
+
+FILE_BYTES = 4 << 20
+
+
+def upload(store: Store, shelf: Shelf, local: Branch, salt: str) -> bool:
+    """False if the agent was erased meanwhile: the next try then knows whether to send it."""
+    entry, deleted_at = shelf.read()
+    if local.last_used <= deleted_at or any(_outdates(other, local) for other in entry.branches):
+        return True
+    before = entry.used_files()
+    shelf.drop_bad_files(entry)
+    branch, origins = entries.retag(local, shelf.model.base)
+    shelf.bucket.put(_new_files(store, shelf, entry, branch, origins))
+
+    kept = [b for b in entry.branches if b not in continued(entry.branches, branch.tokens)]
+    kept.append(branch)
+    entry.branches, entry.salt = [b for b in kept if b not in surplus(kept)], salt
+    with store.database.reading() as sql:
+        exists = catalog.read_agent(sql, local.name) is not None
+    if exists:
+        shelf.bucket.put([(shelf.path(layout.ENTRY), entries.encode(entry))])
+    if shelf.deleted_at() != deleted_at:
+        shelf.bucket.delete(layout.contents(shelf.bucket, shelf.folder))
+        return False
+    if exists:
+        for name, _ in before | entry.used_files():
+            shelf.trouble.replaced(shelf.path(name))
+        unused = {name for name, _ in before} - {name for name, _ in entry.used_files()}
+        shelf.bucket.delete([shelf.path(name) for name in unused])
+    return True
+
+
+def _outdates(other: Branch, branch: Branch) -> bool:
+    """Another machine went on with the conversation while this upload waited."""
+    goes_on = (
+        other.salt == branch.salt and common_length(other.tokens, branch.tokens) >= branch.stem
+    )
+    return goes_on and other.last_used > branch.last_used and other.stem > branch.stem
+
+
+def _new_files(
+    store: Store, shelf: Shelf, entry: Entry, branch: Branch, origins: dict[bytes, bytes]
+) -> Iterator[tuple[str, bytes]]:
+    """Packs the pages afresh, and adds them to `entry`. How the disk has them plays no part."""
+    new = sorted(branch.entries.keys() - entry.files.keys(), key=branch.entries.__getitem__)
+    places = store.locate([origins[key] for key in new])
+    kinds = collections.defaultdict(list)
+    for key in new:
+        if place := places.get(origins[key]):
+            end = branch.entries[key]
+            kinds[0 if is_page(key, end) else end, part_of(key), place.size].append(key)
+    # Partial pages and states go first, since the next turn drops them from the disk.
+    for (_, _, size), keys in sorted(kinds.items(), reverse=True):
+        step = max(1, FILE_BYTES // size)
+        for start in range(0, len(keys), step):
+            found = _read(store, [origins[key] for key in keys[start : start + step]])
+            if some := [key for key in keys[start : start + step] if origins[key] in found]:
+                rows = np.stack([found[origins[key]] for key in some])
+                name, header = files.frame_rows(some, rows)
+                entry.files |= dict.fromkeys(some, (name, len(header) + rows.nbytes))
+                yield shelf.path(name), b"".join([header, rows.data])
+
+
+def _read(store: Store, keys: Sequence[bytes]) -> dict[bytes, Rows]:
+    """Those that the disk still has. Compaction may move them between a look-up and a read."""
+    found: dict[bytes, Rows] = {}
+    for _ in range(3):
+        wanted = collections.defaultdict(list)
+        for key, place in store.locate([key for key in keys if key not in found]).items():
+            wanted[place.file].append((place.row, key))
+        for name, some in wanted.items():
+            if (rows := store.read(name, some)) is not None:
+                found.update(zip((key for _, key in some), rows, strict=True))
+    return found

@@ -1,0 +1,54 @@
+"""Branches and models as JSON, for exports and the shared tier. What is read back is checked."""
+
+import math
+from typing import Any
+
+from kvmem_core.cache.branch import Branch
+from kvmem_core.options import check_name
+from kvmem_core.store.models import ModelRecord
+
+# What reading JSON of the wrong shape can raise.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def whole(value: Any, low: int, high: int) -> int:
+    require(type(value) is int and low <= value <= high)
+    return value
+
+
+def real(value: Any) -> float:
+    require(type(value) is float and math.isfinite(value))
+    return value
+
+
+def read_model(stored: Any) -> ModelRecord:
+    name, base = (check_name(field, stored[field]) for field in ("name", "base"))
+    return ModelRecord(name, base, [real(x) for x in stored["probe"]])
+
+
+def describe(branch: Branch) -> dict[str, Any]:
+    return {
+        "messages": branch.messages,
+        "rendering": branch.rendering,
+        "stem": branch.stem,
+        "checkpoints": branch.checkpoints,
+    }
+
+
+def read_description(stored: Any, length: int) -> dict[str, Any]:
+    """Those fields of a `Branch` of this many tokens."""
+    require(isinstance(stored["messages"], list) and isinstance(stored["rendering"], dict))
+    for message in stored["messages"]:
+        require(isinstance(message["role"], str))
+        require(all(isinstance(call, dict) for call in message.get("tool_calls") or ()))
+    return {
+        "messages": stored["messages"],
+        "rendering": stored["rendering"],
+        "stem": whole(stored["stem"], 0, length),
+        "checkpoints": tuple(whole(position, 0, length) for position in stored["checkpoints"]),
+    }
