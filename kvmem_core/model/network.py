@@ -11,6 +11,7 @@ from mlx_lm.models.cache import ArraysCache
 from kvmem_core.cache.keys import Tokens
 from kvmem_core.kernels.base import Array, GroupKernels, Span
 from kvmem_core.model.layout import AttentionLayer, Layout, RecurrentLayer, dtype_name
+from kvmem_core.model.pacing import Pacer
 from kvmem_core.model.seam import DenseCache, PagedCache
 from kvmem_core.model.states import StateStorage
 
@@ -127,12 +128,13 @@ class Network:
         slots = [part.state for part in parts if part.state is not None]
         state = self.states.gather(slots) if slots and parts[0].start else None
         recurrent: list[ArraysCache] = []
+        pacer = Pacer(len(tokens))
 
         def build(layer: AttentionLayer | RecurrentLayer) -> Any:
             if isinstance(layer, AttentionLayer):
                 group = self.spec.groups[layer.group]
                 kind = PagedCache if paged else DenseCache
-                return kind(steps[layer.group], group, layer.layer, offset)
+                return kind(steps[layer.group], group, layer.layer, offset, pacer)
             cache = ArraysCache(len(layer.fields))
             if state:
                 cache.cache = [None if place is None else state[place] for place in layer.fields]

@@ -13,6 +13,7 @@ from mlx_lm.models import base
 
 from kvmem_core.cache.spec import GroupSpec
 from kvmem_core.kernels.base import Array, Pass
+from kvmem_core.model.pacing import Pacer
 from kvmem_core.model.rebind import rebind
 
 
@@ -40,6 +41,7 @@ class _Handle:
     step: Pass
     spec: GroupSpec
     layer: int
+    pacer: Pacer
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ def attention(
         raise TypeError("the model makes its own attention mask")
     batch, heads, length, _ = queries.shape
     output = keys.step.attend(keys.layer, _by_token(queries), scale, sinks)
+    keys.pacer.reached(output)
     if length == 1:
         return output.reshape(batch, heads, 1, spec.value_dim)
     return output.reshape(batch, length, heads, spec.value_dim).transpose(0, 2, 1, 3)
@@ -84,8 +87,8 @@ def attention(
 class PagedCache:
     """`offset` is each row's position: a vector where the rows are different sequences."""
 
-    def __init__(self, step: Pass, spec: GroupSpec, layer: int, offset: Any) -> None:
-        self._handle = _Handle(step, spec, layer)
+    def __init__(self, step: Pass, spec: GroupSpec, layer: int, offset: Any, pacer: Pacer) -> None:
+        self._handle = _Handle(step, spec, layer, pacer)
         self.offset = offset
 
     def make_mask(
@@ -123,6 +126,7 @@ class DenseCache(PagedCache):
         self.offset += keys.shape[2]
         handle = self._handle
         all_keys, all_values = handle.step.fetch(handle.layer, 0)
+        handle.pacer.reached(all_keys)
         if all_values is None:
             all_keys, all_values = mx.split(all_keys, [handle.spec.value_dim], axis=-1)
         return all_keys[None].astype(keys.dtype), all_values[None].astype(values.dtype)
