@@ -144,7 +144,7 @@ class _Pass:
             mask=table.mask,
             sinks=sinks,
         )
-        return output[0].swapaxes(0, 1)
+        return output.squeeze(0).swapaxes(0, 1)  # indexing would copy
 
     def _attend_in_place(
         self, layer: int, table: _Table, queries: mx.array, scale: float, sinks: mx.array | None

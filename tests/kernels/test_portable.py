@@ -79,3 +79,23 @@ def test_rows_survive_a_copy_and_a_resize():
     storage.copy([5], [0])
     storage.resize(2)
     np.testing.assert_array_equal(storage.read([0, 1]), rows)
+
+
+def test_a_pass_holds_one_layer_dequantized_however_many_there_are():
+    def peak(layers):
+        kernels = PortableKernels(GroupSpec(layers, 2, 64, 64, "bfloat16", 4))
+        kernels.packed.resize(64)
+        kernels.exact.resize(1)
+        step = kernels.begin([Span(64 * PAGE, 2, np.array([*range(64), ~0], np.int32))])
+        x = mx.ones((2, 2, 64), mx.bfloat16)
+        for layer in range(layers):
+            x = step.attend(layer, x, 1.0)
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(x)
+        return mx.get_peak_memory() - before
+
+    if mx.default_device().type == mx.gpu:
+        pytest.skip("a GPU frees each layer a little later, as its queue drains")
+    assert peak(24) < 1.2 * peak(4)
