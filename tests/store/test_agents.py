@@ -26,9 +26,9 @@ def contents(folder):
 
 
 def test_an_agent_moves_through_the_tiers(engine):
-    reply = ask(engine, FIRST, agent="a")
+    reply = ask(engine, FIRST, agent="a", max_tokens=1)  # too short for an idle prefill to follow
     info = engine.agents.get("a")
-    assert (info.tier, info.tokens) == ("hot", reply.usage.prompt_tokens + 2)
+    assert (info.tier, info.tokens) == ("hot", reply.usage.prompt_tokens)
     engine.agents.evict("a")
     info = engine.agents.get("a")
     assert (info.tier, info.memory_bytes, engine.stats().memory_bytes) == ("warm", 0, 0)
