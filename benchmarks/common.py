@@ -23,13 +23,14 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 Messages = list[dict[str, str]]
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, *, json: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=CPU_MODEL, help="a hub id or a folder")
     parser.add_argument("--text", type=Path, required=True, help="a long text, such as WikiText-2")
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    if json:
+        parser.add_argument("--json", type=Path, help="also write the results here")
     return parser
 
 
@@ -58,6 +59,11 @@ class Prompts:
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=reply)
 
 
+def turn(messages: Messages, reply: str, question: str) -> Messages:
+    answer = {"role": "assistant", "content": reply}
+    return [*messages, answer, {"role": "user", "content": question}]
+
+
 def summary(values: Sequence[float]) -> str:
     """The median, and the range."""
 
@@ -74,12 +80,15 @@ def machine() -> dict[str, Any]:
     return {"device": name, "cores": os.cpu_count(), **versions}
 
 
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    cells = [headings, *([str(row.get(heading, "")) for heading in headings] for row in rows)]
+    first, *rest = (f"| {' | '.join(line)} |" for line in cells)
+    return "\n".join([first, f"|{'---|' * len(headings)}", *rest])
+
+
 def publish(rows: Sequence[Mapping[str, object]], results: object, path: Path | None) -> None:
     """Print a Markdown table, and write the raw results."""
-    headings = list(dict.fromkeys(heading for row in rows for heading in row))
-    print(machine())
-    print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-    for row in rows:
-        print(f"| {' | '.join(str(row.get(heading, '')) for heading in headings)} |")
+    print(machine(), table(rows), sep="\n")
     if path:
-        path.write_text(json.dumps({"machine": machine(), "results": results}, indent=1))
+        path.write_text(json.dumps({"machine": machine(), "table": rows, "results": results}))

@@ -1,5 +1,9 @@
-"""kvmem and stock mlx-lm behind the same three measurements. Sampling is greedy throughout."""
+"""kvmem and stock mlx-lm behind the same measurements. Sampling is greedy throughout.
 
+`cold` and `resume` return the seconds from the call to each of the reply's tokens.
+"""
+
+import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,56 +15,61 @@ from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models import cache as caches
 
 from benchmarks.common import Messages, Prompts
+from benchmarks.inside import Steps, never_stop
 from kvmem import Engine, Reply
+from kvmem_core.kernels import device
 from kvmem_core.model.files import locate
 
 
 class Kvmem:
-    """Through the public API, so rendering, tokenizing and matching are in every time."""
+    """Through `Engine.chat`, so rendering, tokenizing and matching are in every time."""
 
     def __init__(self, model: str, prompts: Prompts, folder: Path) -> None:
         self._engine = Engine(model, cache_dir=folder, disk_budget="1TiB", progress=False)
+        self._steps = Steps(never_stop(self._engine))
 
-    def _chat(self, messages: Messages, agent: str = "a", tokens: int = 1) -> Reply:
+    def _chat(self, messages: Messages, agent: str, tokens: int) -> Reply:
         return self._engine.chat(messages, agent=agent, max_tokens=tokens, temperature=0)
 
-    def cold(self, messages: Messages) -> float:
-        reply = self._chat(messages)
-        assert reply.cache.match == "miss"
-        self.forget()
-        return reply.timing.first_token
+    def _turn(self, messages: Messages, tokens: int, source: str) -> list[float]:
+        self._steps.clear()
+        start = time.perf_counter()
+        reply = self._chat(messages, "a", tokens)
+        assert reply.cache.source == source, reply.cache
+        assert source == "none" or reply.usage.prompt_tokens - reply.usage.cached_tokens < 64
+        times = [end - start for end in self._steps.token_times("a")]
+        self._engine.agents.delete("a")
+        return times
+
+    def cold(self, messages: Messages, tokens: int = 1) -> list[float]:
+        return self._turn(messages, tokens, "none")
 
     def store(self, history: Messages) -> int:
         self._engine.prime(history, agent="stored")
         self._engine.flush()
         return self._engine.agents.get("stored").disk_bytes
 
-    def resume(self, messages: Messages, source: str) -> float:
+    def resume(self, messages: Messages, source: str, tokens: int = 1) -> list[float]:
         agents = self._engine.agents
         agents.fork("stored", "a")  # so that every run starts from the same history
         if source == "disk":
             agents.evict("stored")
             agents.evict("a")
-        reply = self._chat(messages)
-        assert (reply.cache.source, reply.cache.match) == (source, "extend")
-        agents.delete("a")
-        return reply.timing.first_token
+        return self._turn(messages, tokens, source)
 
     def decode(self, prompts: list[Messages], tokens: int, repeats: int) -> list[float]:
-        def turn(number: int) -> tuple[float, float, int]:
-            start = time.perf_counter()
-            reply = self._chat(prompts[number], str(number), tokens)
-            timing = reply.timing
-            return start + timing.first_token, start + timing.total, reply.usage.completion_tokens
-
-        for number, messages in enumerate(prompts):
-            self._engine.prime(messages, agent=str(number))
+        """As for mlx-lm, only the steps in which every sequence decodes are timed."""
+        names = list(map(str, range(len(prompts))))
+        for name, messages in zip(names, prompts, strict=True):
+            self._engine.prime(messages, agent=name)
         rates = []
         with ThreadPoolExecutor(len(prompts)) as threads:
             for _ in range(repeats):
                 self._engine.flush()
-                firsts, ends, counts = zip(*threads.map(turn, range(len(prompts))), strict=True)
-                rates.append((sum(counts) - len(counts)) / (max(ends) - min(firsts)))
+                self._steps.clear()
+                list(threads.map(self._chat, prompts, names, [tokens] * len(names)))
+                ends = [step.end for step in self._steps if len(step.speakers) == len(names)]
+                rates.append((len(ends) - 1) * len(names) / (ends[-1] - ends[0]))
         self.forget()
         return rates
 
@@ -76,6 +85,7 @@ class MlxLm:
     """Tokenizing is left out of its times."""
 
     def __init__(self, model: str, prompts: Prompts, folder: Path) -> None:
+        device.prepare()
         mx.set_cache_limit(8 << 30)
         self._model, _ = mlx_lm.load(str(locate(model)))
         self._encode = prompts.encode
@@ -83,17 +93,14 @@ class MlxLm:
         self._cache: list[Any] = []
         self._stored = 0
 
-    def _first_token(self, ids: list[int], cache: list[Any] | None) -> float:
-        start = time.perf_counter()
-        steps = generate_step(mx.array(ids), self._model, prompt_cache=cache, max_tokens=1)
-        next(steps)
-        seconds = time.perf_counter() - start
-        steps.close()
+    def _turn(self, ids: list[int], cache: Any, tokens: int, start: float) -> list[float]:
+        steps = generate_step(mx.array(ids), self._model, prompt_cache=cache, max_tokens=tokens)
+        times = [time.perf_counter() - start for _ in steps]
         mx.synchronize()
-        return seconds
+        return times
 
-    def cold(self, messages: Messages) -> float:
-        return self._first_token(self._encode(messages), None)
+    def cold(self, messages: Messages, tokens: int = 1) -> list[float]:
+        return self._turn(self._encode(messages), None, tokens, time.perf_counter())
 
     def store(self, history: Messages) -> int:
         ids = self._encode(history, reply=False)
@@ -104,13 +111,17 @@ class MlxLm:
         caches.save_prompt_cache(self._file, self._cache)
         return Path(self._file).stat().st_size
 
-    def resume(self, messages: Messages, source: str) -> float:
-        ids = self._encode(messages)[self._stored :]
+    def resume(self, messages: Messages, source: str, tokens: int = 1) -> list[float]:
+        ids, cache = self._encode(messages)[self._stored :], self._cache
+        if not caches.can_trim_prompt_cache(cache):
+            cache = copy.deepcopy(cache)
         start = time.perf_counter()
-        cache = self._cache if source == "memory" else caches.load_prompt_cache(self._file)
-        seconds = time.perf_counter() - start + self._first_token(ids, cache)
-        caches.trim_prompt_cache(cache, cache[0].offset - self._stored)
-        return seconds
+        if source == "disk":
+            cache = caches.load_prompt_cache(self._file)
+        times = self._turn(ids, cache, tokens, start)
+        if cache is self._cache:
+            caches.trim_prompt_cache(cache, cache[0].offset - self._stored)
+        return times
 
     def decode(self, prompts: list[Messages], tokens: int, repeats: int) -> list[float]:
         """Only the steps in which every sequence decodes are timed."""

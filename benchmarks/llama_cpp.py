@@ -1,6 +1,7 @@
 """llama.cpp's `llama-server` as a contender. It gets token ids, so tokenizing is not timed."""
 
 import contextlib
+import json
 import shlex
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import httpx
 from benchmarks.common import Messages, Prompts
 
 _START_SECONDS = 120
-_SPARE_TOKENS = 768
+_SPARE_TOKENS = 1024
 
 
 class LlamaCpp:
@@ -61,18 +62,23 @@ class LlamaCpp:
     def _post(self, path: str, **body: Any) -> Any:
         return self._http.post(path, json=body).raise_for_status().json()
 
-    def _complete(self, ids: list[int], tokens: int = 1, slot: int = 0, **more: Any) -> Any:
+    def _complete(self, ids: list[int], tokens: int = 1, **more: Any) -> tuple[Any, list[float]]:
+        """The server's own timings, and when each token arrived."""
+        body = {"prompt": ids, "n_predict": tokens, "id_slot": 0, "stream": True} | more
         greedy = {"temperature": 0, "top_k": 1, "ignore_eos": True}
-        return self._post(
-            "/completion", prompt=ids, n_predict=tokens, id_slot=slot, **greedy, **more
-        )
+        times: list[float] = []
+        with self._http.stream("POST", "/completion", json=body | greedy) as response:
+            for line in filter(None, response.raise_for_status().iter_lines()):
+                event = json.loads(line.removeprefix("data: "))
+                # It holds back a token that ends inside a character.
+                times += [time.perf_counter()] * (event["tokens_predicted"] - len(times))
+        return event["timings"], times
 
-    def cold(self, messages: Messages) -> float:
+    def cold(self, messages: Messages, tokens: int = 1) -> list[float]:
         ids = self._encode(messages)
-        self._fit(1, len(ids) + 8)
+        self._fit(1, len(ids))
         start = time.perf_counter()
-        self._complete(ids, cache_prompt=False)
-        return time.perf_counter() - start
+        return [end - start for end in self._complete(ids, tokens, cache_prompt=False)[1]]
 
     def store(self, history: Messages) -> int:
         ids = self._encode(history, reply=False)
@@ -81,30 +87,29 @@ class LlamaCpp:
         self._post("/slots/0?action=save", filename="slot")
         return (self._folder / "slot").stat().st_size
 
-    def resume(self, messages: Messages, source: str) -> float:
+    def resume(self, messages: Messages, source: str, tokens: int = 1) -> list[float]:
         ids = self._encode(messages)
         if source == "disk":
             self._post("/slots/0?action=erase")
         start = time.perf_counter()
         if source == "disk":
             self._post("/slots/0?action=restore", filename="slot")
-        computed = self._complete(ids)["timings"]["prompt_n"]
-        seconds = time.perf_counter() - start
-        assert computed < 64
-        return seconds
+        timings, times = self._complete(ids, tokens)
+        assert timings["prompt_n"] < 64
+        return [end - start for end in times]
 
     def decode(self, prompts: list[Messages], tokens: int, repeats: int) -> list[float]:
         ids = [self._encode(messages) for messages in prompts]
         self._fit(len(ids), max(map(len, ids)) + tokens)
         for slot, prompt in enumerate(ids):
-            self._complete(prompt, slot=slot)
-        rates = []
+            self._complete(prompt, id_slot=slot)
+
+        def milliseconds(slot: int) -> float:
+            return self._complete(ids[slot], tokens, id_slot=slot)[0]["predicted_ms"]
+
         with ThreadPoolExecutor(len(ids)) as threads:
-            for _ in range(repeats):
-                replies = threads.map(lambda n: self._complete(ids[n], tokens, n), range(len(ids)))
-                slowest = max(reply["timings"]["predicted_ms"] for reply in replies)
-                rates.append(1000 * (tokens - 1) * len(ids) / slowest)
-        return rates
+            runs = [max(threads.map(milliseconds, range(len(ids)))) for _ in range(repeats)]
+        return [1000 * (tokens - 1) * len(ids) / slowest for slowest in runs]
 
     def forget(self) -> None:
         self._running.close()

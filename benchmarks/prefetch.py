@@ -8,30 +8,23 @@ The time is from the call until the agent's pages are in the pool and its first 
 import statistics
 import tempfile
 import time
-from typing import Any
 
 from benchmarks.common import Messages, Prompts, arguments, publish, summary
+from benchmarks.inside import Steps
 from kvmem import Engine
 
 AGENTS = 5
 
 
 def waits(engine: Engine, prompts: list[Messages], rounds: int, tokens: int) -> list[float]:
-    runner = engine._worker.call(lambda core: core.runner)
-    run, starts = runner.run, []
-
-    def timed(*args: Any) -> Any:
-        starts.append(time.perf_counter())
-        return run(*args)
-
-    runner.run = timed
+    steps = Steps(engine)
     found = []
     for _ in range(2 + rounds):  # two rounds to learn the order and fill the memory
         for number, messages in enumerate(prompts):
-            starts.clear()
+            steps.clear()
             called = time.perf_counter()
             engine.chat(messages, agent=str(number), max_tokens=tokens, temperature=0)
-            found.append(1000 * (starts[0] - called))
+            found.append(1000 * (steps[0].start - called))
     return found[2 * AGENTS :]
 
 

@@ -32,6 +32,15 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 256, "vocab_size": 262208, "sliding_window": 1024,
         "sliding_window_pattern": 6, "max_position_embeddings": 131072,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0}}"""),
+    "deepseek-v2-lite": json.loads("""{
+        "model_type": "deepseek_v2", "hidden_size": 2048, "intermediate_size": 10944,
+        "moe_intermediate_size": 1408, "num_hidden_layers": 27, "num_attention_heads": 16,
+        "num_key_value_heads": 16, "n_shared_experts": 2, "n_routed_experts": 64,
+        "num_experts_per_tok": 6, "first_k_dense_replace": 1, "topk_method": "greedy",
+        "kv_lora_rank": 512, "q_lora_rank": null, "qk_rope_head_dim": 64, "v_head_dim": 128,
+        "qk_nope_head_dim": 128, "vocab_size": 102400, "max_position_embeddings": 163840,
+        "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+            "beta_fast": 32, "beta_slow": 1, "mscale": 0.707, "mscale_all_dim": 0.707}}"""),
 }
 
 
