@@ -20,6 +20,7 @@ _GAUGES = {
     "disk_budget": ("disk_budget_bytes", "The budget for the cache folder."),
     "running": ("requests_running", "Requests in the batch."),
     "waiting": ("requests_waiting", "Requests in the queue."),
+    "pending_uploads": ("pending_uploads", "Saved branches that the shared tier still lacks."),
 }
 
 

@@ -99,6 +99,7 @@ class Caller:
             disk_bytes=sum(agent.disk_bytes for agent in agents),
             running=self.activity.in_flight,
             waiting=0,
+            pending_uploads=0,
         )
 
     def _finished(self, options: Mapping[str, Any], reply: Reply) -> Reply:
