@@ -104,8 +104,9 @@ class SharedTier:
         try:
             if not (known or self.holds(name)):
                 return False
-            if running := self._uploads.get(name):  # or its files would arrive after we return
-                wait([running], FLUSH_SECONDS)
+            sending = self._uploads.get(name)
+            if sending and sending.running():  # or its files would arrive after we return
+                wait([sending], FLUSH_SECONDS)
             layout.erase(self.bucket, name)
         except RemoteError as error:
             raise StorageError(

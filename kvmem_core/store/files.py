@@ -84,7 +84,7 @@ def parse_rows(name: str, data: memoryview) -> dict[bytes, Rows]:
         rows = np.frombuffer(data[start:], np.uint8).reshape(len(keys), -1)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise DamageError("it is not a page file") from error
-    if frame_rows(keys, rows)[0] != name:
+    if frame_rows(keys, rows) != (name, data[:start]):
         raise DamageError("it fails its checksum")
     return dict(zip(keys, rows, strict=True))
 

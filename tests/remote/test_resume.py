@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kvmem_core.model.probe import Probe
+from kvmem_core.remote import download, upload
 from kvmem_core.store import placement
 from tests.helpers import ROOT, ROUNDING, check, follow_up, inside, page_files
 from tests.remote.helpers import STORY, Tap, entries, objects, turn, until
@@ -34,7 +35,11 @@ def test_an_agent_goes_there_and_back(machine, tiny, model_type):
     check(a)
 
 
-def test_a_side_prompt_fetches_its_prefix_and_the_history_comes_later(machine, tiny, stock):
+def test_a_side_prompt_fetches_its_prefix_and_the_history_comes_later(
+    machine, tiny, stock, monkeypatch
+):
+    monkeypatch.setattr(upload, "FILE_BYTES", 1)  # as a long history has many files and saves
+    monkeypatch.setattr(download, "_SAVE_BYTES", 200_000)
     a, b = machine(kv_bits=16), machine(kv_bits=16)
     _, messages = turn(a, conversation(text(200), text(400, 1)))
     for prompt, cached in [(conversation(text(200), "Sum up."), 192), (messages, 600)]:
