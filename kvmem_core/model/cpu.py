@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from kvmem_core.kernels.cpu.host import HostArray, to_floats
-from kvmem_core.kernels.cpu.memory import Arena
+from kvmem_core.kernels.cpu.memory import Arena, release_freed
 from kvmem_core.model.cpu_functions import replacements
 from kvmem_core.model.cpu_layers import Weights, move_weights
 from kvmem_core.model.rebind import rebind
@@ -60,6 +60,7 @@ def accelerate(model: Any) -> Accelerated:
         rebind(module, **replacements(module.__class__))
     rest = [array for _, array in tree_flatten(model.parameters())]
     mx.eval(rest)
+    release_freed()
     return Accelerated(moved, norms, sum(part.nbytes for part in moved + rest))
 
 

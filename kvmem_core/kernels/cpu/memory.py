@@ -1,6 +1,7 @@
 """Memory straight from the system: aligned, in huge pages, and committed only once it is used."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -18,6 +19,12 @@ def _map(size: int) -> mmap.mmap:
     with contextlib.suppress(OSError):  # a system without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def release_freed() -> None:
+    """glibc keeps what a thread has freed for that thread, and each engine has a new one."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
