@@ -180,8 +180,9 @@ class _Archive:
 
     def _extent(self, tensor: str, item_bytes: int) -> tuple[int, list[int]]:
         shape = [whole(n, 1, self.size) for n in self._tensors[tensor]["shape"]]
-        last = self.size - self._start - math.prod(shape) * item_bytes
-        return self._start + whole(self._tensors[tensor]["data_offsets"][0], 0, last), shape
+        start, end = self._tensors[tensor]["data_offsets"]
+        require(whole(end, 0, self.size - self._start) - start == math.prod(shape) * item_bytes)
+        return self._start + whole(start, 0, end), shape
 
     def _tokens(self, number: int) -> np.ndarray:
         offset, (length,) = self._extent(f"tokens.{number}", 4)
