@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -52,6 +53,7 @@ def demo(model: str | None) -> None:
 def _run(model: str, folder: Path) -> list[dict[str, Any]]:
     # -P keeps the current folder, and whatever `kvmem` it may hold, off the import path.
     command = [sys.executable, "-P", "-m", "kvmem._demo", model, str(folder)]
-    if status := subprocess.run(command, check=False).returncode:
+    local = os.environ | {"KVMEM_REMOTE_CACHE": ""}  # the demo leaves nothing behind
+    if status := subprocess.run(command, check=False, env=local).returncode:
         raise click.ClickException(f"the demo's process failed with status {status}")
     return json.loads((folder / "turns.json").read_text())
