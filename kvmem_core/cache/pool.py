@@ -7,6 +7,8 @@ from typing import Literal
 
 from kvmem_core.cache.storage import Storage
 
+_GROWTH_BYTES = 256 << 20
+
 
 @dataclass(eq=False, slots=True)
 class Page:
@@ -99,7 +101,9 @@ class Memory:
             self.trim(demand)
         headroom = (self.budget - self.allocated - needed) // (2 * len(short))
         for pool, count in short.items():
-            extra = min(pool.capacity // 4 + 1, headroom // pool.page_bytes)
+            # A large pool grows by a smaller share, since a quarter of it would be gigabytes.
+            step = min(pool.capacity // 4, pool.capacity // 16 + _GROWTH_BYTES // pool.page_bytes)
+            extra = min(step + 1, headroom // pool.page_bytes)
             pool.resize(pool.capacity + count + extra)
         return True
 
