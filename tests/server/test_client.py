@@ -62,6 +62,7 @@ _FORCED = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens"
 async def test_every_route_gives_the_engines_reply(client, engine, options, field):
     options = SHORT | options | {"agent": field}
     engine.chat(HELLO, **options)
+    engine.flush()  # the reply's idle prefill changes what later turns find
     expected = engine.chat(HELLO, **options)
     assert getattr(expected, field)
     replies = [client.chat(HELLO, **options), await client.achat(HELLO, **options)]
