@@ -18,9 +18,9 @@ from tests.tiny import ask, conversation, distributions, text
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "lfm2"])
 def test_an_agent_goes_there_and_back(machine, tiny, model_type):
-    a, b, stayer = (
-        machine(model=tiny(model_type), **options) for options in ({}, {}, {"remote_cache": None})
-    )
+    # With one-page chunks, an idle prefill is cut alike whether or not a flush hurries it.
+    same = {"model": tiny(model_type), "prefill_chunk": 64}
+    a, b, stayer = machine(**same), machine(**same), machine(remote_cache=None, **same)
     messages, sources = STORY, []
     for engine in (a, b, b, a):
         expected, _ = turn(stayer, messages)

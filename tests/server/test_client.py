@@ -61,12 +61,17 @@ _FORCED = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens"
 )
 async def test_every_route_gives_the_engines_reply(client, engine, options, field):
     options = SHORT | options | {"agent": field}
-    engine.chat(HELLO, **options)
-    engine.flush()  # the reply's idle prefill changes what later turns find
-    expected = engine.chat(HELLO, **options)
+
+    def settled(result):
+        engine.flush()  # a reply's idle prefill changes what the next turn finds
+        return result
+
+    settled(engine.chat(HELLO, **options))
+    expected = settled(engine.chat(HELLO, **options))
     assert getattr(expected, field)
-    replies = [client.chat(HELLO, **options), await client.achat(HELLO, **options)]
-    streams = [list(client.stream(HELLO, **options))]
+    replies = [settled(client.chat(HELLO, **options))]
+    replies.append(settled(await client.achat(HELLO, **options)))
+    streams = [settled(list(client.stream(HELLO, **options)))]
     streams.append([chunk async for chunk in client.astream(HELLO, **options)])
     for chunks in streams:
         replies.append(reply := chunks[-1].reply)
