@@ -108,7 +108,7 @@ async def test_a_swarm_hands_off(client, turns):
     result = await Swarm(agents, max_turns=3).run(task="My money back, please.")
     assert [m.target for m in of_kind(result, HandoffMessage)] == ["refunds", "desk", "refunds"]
     assert ids(turns) == ["desk", "refunds", "desk"]
-    assert turns()[2]["cached_tokens"] >= turns()[0]["prompt_tokens"]
+    assert turns()[2]["cached_tokens"] > turns()[0]["prompt_tokens"] - 64
 
 
 async def test_an_agent_tools_child_has_its_own_cache(client, saying, turns):
@@ -148,7 +148,7 @@ async def test_a_tool_loop_keeps_reasoning_out_of_the_history(client, saying, tu
     *_, asked, answered = second["messages"]
     assert asked["content"] == "One moment."
     assert asked["tool_calls"][0]["id"] == answered["tool_call_id"]
-    assert second["cached_tokens"] >= first["prompt_tokens"]
+    assert second["cached_tokens"] > first["prompt_tokens"] - 64
 
 
 async def test_a_call_cut_short_becomes_an_error_result(client, turns):

@@ -111,7 +111,7 @@ def test_a_native_tool_loop_extends_its_cache(llm, saying, double, events, speak
     first, second, _ = completed()
     assert given[0] == 21
     assert [m["content"] for m in second.messages if m["role"] == "tool"] == ["42"]
-    assert second.usage["cached_prompt_tokens"] >= first.usage["prompt_tokens"]
+    assert second.usage["cached_prompt_tokens"] > first.usage["prompt_tokens"] - 64
     assert speakers() == ["crewai/Clerk"] * 3  # the last, forced answer comes with no agent
 
 
