@@ -103,7 +103,6 @@ class Model:
             from kvmem_core.model.cpu import accelerate
 
             self._accelerated = accelerate(module)
-            self._accelerated.host_arrays = False
         seam.attach(module)
         self._head = Head(module)
         self._module = module
@@ -114,12 +113,15 @@ class Model:
         failures = []
         for route, latent, host_arrays in self._routes():
             self.route, self._latent = route, latent
-            if self._accelerated:
-                self._accelerated.host_arrays = host_arrays
             layout = self.layout(self._config.kv_bits)
             kernels = [device.make_kernels(self.kernels, group) for group in layout.spec.groups]
             try:
-                self._probe.check(Network(self._module, self._head, layout, self.route, kernels))
+                self._bypass_mlx(host_arrays)
+                network = Network(self._module, self._head, layout, self.route, kernels)
+                errors = self._probe.errors(network)
+                self._bypass_mlx(False)  # judging may run mlx-lm's own cache
+                self._probe.judge(errors, {group.dtype for group in layout.spec.groups})
+                self._bypass_mlx(host_arrays)
             except Exception as error:  # noqa: BLE001  a handle can break model code in any way
                 log.debug("%s failed the probe: %r", self.route, error)
                 failures.append(str(error).partition("\n")[0])
@@ -132,6 +134,10 @@ class Model:
                 )
             return
         raise UnsupportedModelError(f"with our cache, {failures[-1]}")
+
+    def _bypass_mlx(self, on: bool) -> None:
+        if self._accelerated:
+            self._accelerated.host_arrays = on
 
     def _routes(self) -> Iterator[tuple[Route, bool, bool]]:
         """Best first: a route, whether to read the caches as latent, whether to bypass MLX."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
 from kvmem_core.kernels.base import Array, Span
@@ -13,6 +14,7 @@ from kvmem_core.model.network import Network, Part
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
 _SAMPLED_LOGITS = 32
+_TOLERANCE, _FLOAT32_TOLERANCE, _WIDEST_TOLERANCE = 0.06, 0.01, 0.2
 
 
 def to_numpy(array: Array) -> np.ndarray:
@@ -24,6 +26,7 @@ class Probe:
         self._tokens = (np.arange(1, 2 * _LENGTH + 1, dtype=np.int32) * 7919 % vocabulary).reshape(
             2, _LENGTH
         )
+        self._model = model
         self.caches = make_prompt_cache(model)
         self._expected = _centered(to_numpy(model(mx.array(self._tokens), cache=self.caches)))
         if not np.isfinite(self._expected).all():
@@ -36,23 +39,50 @@ class Probe:
         stride = max(1, self.vocab_size // _SAMPLED_LOGITS)
         return [float(f"{x:.4g}") for x in self._expected[:, 1::2, ::stride].ravel()]
 
-    def check(self, network: Network) -> None:
-        """Raises if the network fails or disagrees. It must have no pages yet."""
+    def errors(self, network: Network) -> list[float]:
+        """How far each row of its logits is from the stock one. It must have no pages yet."""
         for kernels in network.kernels:
             kernels.exact.resize(2)
-        errors = []
+        errors: list[float] = []
         for step in _STEPS:
             output = network.forward([self._part(network, *part) for part in step])
             mx.eval(output.pending)
             network.keep(output)
             expected = np.stack([self._expected[sequence, end - 1] for sequence, _, end in step])
-            gaps = np.linalg.norm(_centered(to_numpy(output.logits)) - expected, axis=-1)
-            errors += list(gaps / (np.linalg.norm(expected, axis=-1) + 1e-30))
-        exact = all(group.dtype == "float32" for group in network.spec.groups)
-        tolerance = 0.01 if exact and network.spec.groups else 0.06
+            errors += _distances(output.logits, expected)
+        return errors
+
+    def judge(self, errors: list[float], dtypes: set[str]) -> None:
+        """Raises unless rounding to the pages' `dtypes` explains the errors."""
         # Rounding can tip one token to another expert, so a single row gets more slack.
-        if not (np.median(errors) <= tolerance and np.max(errors) <= 4 * tolerance):
+        error = np.max([np.median(errors), np.max(errors) / 4])
+        if error <= (_FLOAT32_TOLERANCE if dtypes == {"float32"} else _TOLERANCE):
+            return
+        precision = max((mx.finfo(getattr(mx, dtype)).eps for dtype in dtypes), default=0)
+        if not (error <= _WIDEST_TOLERANCE and error <= 2 * self._sensitivity(precision)):
             raise FloatingPointError(f"its logits differ from mlx-lm's by {np.max(errors):.0%}")
+
+    def _sensitivity(self, precision: float) -> float:
+        """How far mlx-lm's own logits move when its cache is off by a rounding error.
+
+        A deep model with sharp attention can amplify that to a tenth.
+        """
+        caches, random = make_prompt_cache(self._model), np.random.default_rng(0)
+
+        def nudged(x: Any) -> Any:
+            if not (isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)):
+                return x
+            factors = 1 + random.uniform(-precision / 2, precision / 2, x.shape)
+            return (x * mx.array(factors, mx.float32)).astype(x.dtype)
+
+        errors = []
+        for at in range(_LENGTH):
+            logits = self._model(mx.array(self._tokens[:, at : at + 1]), cache=caches)
+            errors += _distances(logits[:, 0], self._expected[:, at])
+            for cache in caches:
+                for part in getattr(cache, "caches", [cache]):
+                    vars(part).update(tree_map(nudged, vars(part)))
+        return float(np.median(errors))
 
     def _part(self, network: Network, sequence: int, start: int, end: int) -> Part:
         span = Span(start, end - start, np.array([~sequence], np.int32))
@@ -60,6 +90,11 @@ class Probe:
         return Part(
             self._tokens[sequence, start:end], start, [span] * len(network.kernels), state, 1
         )
+
+
+def _distances(logits: Array, expected: np.ndarray) -> list[float]:
+    gaps = np.linalg.norm(_centered(to_numpy(logits)) - expected, axis=-1)
+    return list(gaps / (np.linalg.norm(expected, axis=-1) + 1e-30))
 
 
 def _centered(logits: np.ndarray) -> np.ndarray:

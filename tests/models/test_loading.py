@@ -17,6 +17,7 @@ from kvmem import Engine, UnsupportedModelError
 from kvmem_core.cache.spec import GroupSpec
 from kvmem_core.kernels.portable import _Pass
 from kvmem_core.kernels.tuning import time_strategies
+from kvmem_core.model import probe
 from tests.helpers import KERNELS, ROUNDING, inside
 from tests.tiny import Stock, ask, build, conversation, text
 
@@ -77,6 +78,20 @@ def test_the_probe_catches_kernels_that_are_wrong(tiny, stock, tmp_path, monkeyp
     monkeypatch.setattr(_Pass, "fetch", lambda *args: [x[:, ::-1] for x in fetch(*args)])
     with pytest.raises(UnsupportedModelError, match="differ from mlx-lm"):
         Engine(tiny(), disk_budget=0, kernels="portable")
+
+
+@pytest.mark.skipif("cpu" not in KERNELS, reason="only these round keys that mlx-lm keeps exact")
+def test_the_probe_allows_for_a_model_that_amplifies_rounding(tiny, monkeypatch, caplog):
+    from kvmem_core.kernels.cpu.group import _Pass
+
+    folder = tiny(dtype="bfloat16")
+    monkeypatch.setattr(probe, "_TOLERANCE", 0)
+    Engine(folder, disk_budget=0, kernels="cpu").close()
+    assert not caplog.text
+    attend = _Pass.attend
+    monkeypatch.setattr(_Pass, "attend", lambda self, n, q, k, s: attend(self, n, q, k * 0.9, s))
+    Engine(folder, disk_budget=0, kernels="cpu").close()
+    assert "decode more slowly" in caplog.text
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
