@@ -68,7 +68,9 @@ class LlamaCpp:
         greedy = {"temperature": 0, "top_k": 1, "ignore_eos": True}
         times: list[float] = []
         with self._http.stream("POST", "/completion", json=body | greedy) as response:
-            for line in filter(None, response.raise_for_status().iter_lines()):
+            for line in response.raise_for_status().iter_lines():
+                if not line.startswith("data: "):  # it pings during a long prefill
+                    continue
                 event = json.loads(line.removeprefix("data: "))
                 # It holds back a token that ends inside a character.
                 times += [time.perf_counter()] * (event["tokens_predicted"] - len(times))
