@@ -24,7 +24,8 @@ def waits(engine: Engine, prompts: list[Messages], rounds: int, tokens: int) -> 
             steps.clear()
             called = time.perf_counter()
             engine.chat(messages, agent=str(number), max_tokens=tokens, temperature=0)
-            found.append(1000 * (steps[0].start - called))
+            own = next(step for step in steps if str(number) in step.speakers)  # not an idle one
+            found.append(1000 * (own.start - called))
     return found[2 * AGENTS :]
 
 

@@ -6,6 +6,7 @@ stalls the others, and a newcomer never waits for them to finish.
 
 import collections
 import itertools
+import time
 from collections.abc import Callable
 
 from kvmem_core.cache.keys import common_length
@@ -19,6 +20,8 @@ from kvmem_core.errors import CapacityError
 Batch = list[tuple[Request, int]]  # with the number of tokens to compute
 
 _MAX_IDLE_JOBS = 64
+# A framework's next call often comes within milliseconds, and should not wait for an idle step.
+IDLE_AFTER_SECONDS = 0.02
 _FAIR_STEP = 4  # every so often the oldest prompt goes first, not the shortest
 
 
@@ -31,6 +34,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._fail = fail
         self._steps = itertools.count()
+        self._busy_at = 0.0
         self.chunk = chunk
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []  # oldest first
@@ -40,6 +44,11 @@ class Scheduler:
     @property
     def requests(self) -> list[Request]:
         return [*self.running, *self.waiting, *self.idle]
+
+    @property
+    def idle_in(self) -> float:
+        """Seconds until an idle prefill may start."""
+        return max(0, self._busy_at + IDLE_AFTER_SECONDS - time.monotonic())
 
     def add_idle(self, request: Request) -> None:
         self.idle.append(request)
@@ -53,6 +62,8 @@ class Scheduler:
             request.idle = False
 
     def remove(self, request: Request) -> None:
+        if not request.idle:
+            self._busy_at = time.monotonic()
         if request in self.running:
             self.running.remove(request)
             request.sequence.release()
@@ -75,7 +86,7 @@ class Scheduler:
         if self.waiting:
             for request in [request for request in self.running if request.idle]:
                 self.suspend(request)
-        elif self.idle and not (self.running or self.blocked) and self._admit(self.idle[0]):
+        elif self._may_start_idle() and self._admit(self.idle[0]):
             self.running.append(self.idle.pop(0))
         self._admit_waiting()
         while batch := self._pick():
@@ -93,6 +104,9 @@ class Scheduler:
             else:
                 self._fail(self.running[0], self._no_room(self.running[0]))
         return []
+
+    def _may_start_idle(self) -> bool:
+        return bool(self.idle) and not (self.running or self.blocked or self.idle_in)
 
     def _check_loads(self) -> None:
         for request in [request for request in self.running if request.loading]:

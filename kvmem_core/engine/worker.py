@@ -188,13 +188,14 @@ class Worker:
         core = self.core
         trim_at, trimmed_for = None, 0
         while True:
+            pause = core.scheduler.idle_in  # read first, in case it ends during the step
             if busy := core.step():
                 trim_at, trimmed_for = None, -1
             waits = [core.saver.tick()]
             if self._last_save and self._last_save.done():
                 return
             if core.scheduler.requests:
-                waits.append(0 if busy else _RETRY_SECONDS)
+                waits.append(0 if busy else pause or _RETRY_SECONDS)
             elif core.pages.used != trimmed_for:
                 trim_at = trim_at or time.monotonic() + _TRIM_AFTER_SECONDS
                 waits.append(max(0, trim_at - time.monotonic()))

@@ -1,0 +1,39 @@
+"""The idle prefill of a reply, as the next turn will render it."""
+
+import threading
+
+from kvmem import Engine
+from kvmem_core.engine import scheduler
+from tests.helpers import inside, record_batches
+from tests.tiny import CHATML, ask, conversation, text
+
+# The reply follows a think block that the history does not show, so it has to be prefilled again.
+THINKING = CHATML.replace("assistant\n", "assistant\n(hm)")
+MESSAGES = conversation(text(200), "one")
+
+
+def test_it_waits_for_a_pause_unless_flushed(tiny, monkeypatch):
+    monkeypatch.setattr(scheduler, "IDLE_AFTER_SECONDS", 3600)
+    with Engine(tiny(chat_template=THINKING), disk_budget=0) as engine:
+        ask(engine, MESSAGES, agent="a", max_tokens=80)
+        batches = record_batches(engine)
+        for _ in range(5):  # each wakes the worker for a step
+            assert inside(engine, lambda core: len(core.scheduler.idle)) == 1
+        assert not batches
+        engine.flush()
+        assert batches
+
+
+def test_it_starts_with_nothing_to_wake_the_worker(tiny):
+    with Engine(tiny(chat_template=THINKING), disk_budget=0) as engine:
+        tiers, finished = inside(engine, lambda core: core.tiers), threading.Event()
+        commit = tiers.commit
+
+        def watched(request, *rest, **options):
+            if request.idle:
+                finished.set()
+            return commit(request, *rest, **options)
+
+        tiers.commit = watched
+        ask(engine, MESSAGES, agent="a", max_tokens=80)
+        assert finished.wait(60)
