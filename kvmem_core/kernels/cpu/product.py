@@ -19,7 +19,7 @@ BLOCK_ROWS = 96  # rows of the input in a task
 # and a shallow block overlaps that with their arithmetic. Many rows save loads in a deep one.
 SHALLOW, DEEP, DEEP_ROWS = 128, 768, 24
 AHEAD = 4096  # bytes by which prefetching leads a lone tile
-DOT_ROWS = 17  # from this many rows, quantized weights are worth expanding to bfloat16 pairs
+DOT_ROWS = 5  # from this many rows, quantized weights are worth expanding to bfloat16 pairs
 
 _ROW = 4 * PANEL
 _NARROW_BLOCK = 16384
