@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
@@ -33,6 +34,13 @@ Places = dict[bytes, Location]
 
 def bytes_of(pages: Iterable[Page]) -> int:
     return sum(page.pool.page_bytes for page in pages)
+
+
+def _last_used(request: Request) -> float:
+    """An idle prefill is no use of the agent. But the time is also a version, so it must rise."""
+    if request.emit or not (branches := request.agent.branches):
+        return time.time()
+    return math.nextafter(branches[-1].last_used, math.inf)
 
 
 class Tiers:
@@ -160,7 +168,7 @@ class Tiers:
             entries=entries,
             messages=request.messages,
             rendering=request.rendering,
-            last_used=time.time(),
+            last_used=_last_used(request),
         )
         if older := continued(agent.branches, tokens):
             branch = dataclasses.replace(branch, id=older[0].id)

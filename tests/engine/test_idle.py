@@ -37,3 +37,13 @@ def test_it_starts_with_nothing_to_wake_the_worker(tiny):
         tiers.commit = watched
         ask(engine, MESSAGES, agent="a", max_tokens=80)
         assert finished.wait(60)
+
+
+def test_it_is_no_use_of_the_agent(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "IDLE_AFTER_SECONDS", 3600)
+    with Engine(tiny(chat_template=THINKING), cache_dir=tmp_path) as engine:
+        ask(engine, MESSAGES, agent="earlier", max_tokens=80)
+        engine.prime(conversation(text(100, 1), "two"), agent="later")
+        assert inside(engine, lambda core: len(core.scheduler.idle)) == 1
+        engine.flush()
+        assert [info.id for info in engine.agents.list()] == ["later", "earlier"]
