@@ -17,6 +17,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# The reply follows a think block that the history does not show, so it has to be prefilled again.
+THINKING = CHATML.replace("assistant\n", "assistant\n(hm)")
 
 BASE = json.loads("""{
     "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 64,

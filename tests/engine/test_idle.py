@@ -5,10 +5,8 @@ import threading
 from kvmem import Engine
 from kvmem_core.engine import scheduler
 from tests.helpers import inside, record_batches
-from tests.tiny import CHATML, ask, conversation, text
+from tests.tiny import THINKING, ask, conversation, text
 
-# The reply follows a think block that the history does not show, so it has to be prefilled again.
-THINKING = CHATML.replace("assistant\n", "assistant\n(hm)")
 MESSAGES = conversation(text(200), "one")
 
 

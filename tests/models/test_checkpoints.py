@@ -6,7 +6,7 @@ import pytest
 
 from kvmem import Engine
 from tests.helpers import ROUNDING, follow_up, inside, page_files, record_batches, together
-from tests.tiny import CHATML, ask, conversation, text
+from tests.tiny import THINKING, ask, conversation, text
 
 KINDS = ["qwen3_5", "gemma3_text"]
 
@@ -45,8 +45,7 @@ def test_after_a_restart_only_new_text_reaches_a_recurrent_model(tiny, tmp_path)
 
 @pytest.mark.parametrize("architecture", ["llama", *KINDS])
 def test_a_template_that_drops_think_blocks_still_reuses_each_turn(tiny, stock, architecture):
-    """The reply is generated after a think block that the history does not show."""
-    folder = tiny(architecture, chat_template=CHATML.replace("assistant\n", "assistant\n(hm)"))
+    folder = tiny(architecture, chat_template=THINKING)
     messages = conversation(text(200), "one")
     with Engine(folder, disk_budget=0, kv_bits=16) as engine:
         for turn in range(3):
