@@ -70,10 +70,12 @@ class Chain:
 
     def id_at(self, end: int) -> bytes:
         page, rest = divmod(end, PAGE)
-        while len(self._ids) <= page:
-            start = (len(self._ids) - 1) * PAGE
-            self._ids.append(_digest(self._ids[-1] + self._buffer[start : start + PAGE].tobytes()))
-        return self.id_after(page, self._buffer[end - rest : end]) if rest else self._ids[page]
+        ids, size = self._ids, PAGE * self._buffer.itemsize
+        if len(ids) <= page:
+            data = self._buffer[(len(ids) - 1) * PAGE : page * PAGE].tobytes()
+            for start in range(0, len(data), size):
+                ids.append(_digest(ids[-1] + data[start : start + size]))
+        return self.id_after(page, self._buffer[end - rest : end]) if rest else ids[page]
 
     def id_after(self, pages: int, tokens: Tokens) -> bytes:
         """The id of this chain's first pages followed by up to a page of other tokens."""
@@ -82,13 +84,20 @@ class Chain:
     def key(self, part: int, end: int) -> bytes:
         return key_of(self.id_at(end), part)
 
+    def page_keys(self, part: int, first: int, end: int) -> list[bytes]:
+        """Of these full pages, by their numbers. A long history has thousands."""
+        self.id_at(end * PAGE)
+        suffix = key_of(b"", part)
+        return [prefix_id + suffix for prefix_id in self._ids[first + 1 : end + 1]]
+
     def full_pages(self, spec: CacheSpec, position: int) -> Entries:
         """The full pages that a sequence at `position` holds."""
-        return {
-            self.key(part, end): end
-            for part, group in enumerate(spec.groups)
-            for end in range((group.oldest_page(position) + 1) * PAGE, position + 1, PAGE)
-        }
+        pages: Entries = {}
+        for part, group in enumerate(spec.groups):
+            first = group.oldest_page(position)
+            keys = self.page_keys(part, first, position // PAGE)
+            pages.update(zip(keys, range((first + 1) * PAGE, position + 1, PAGE), strict=True))
+        return pages
 
     def entries(self, spec: CacheSpec, position: int) -> Entries:
         """Everything that it takes to resume at `position`."""

@@ -31,13 +31,12 @@ def longest_prefix(
     grow with the number of agents.
     """
     parts = range(len(spec.groups))
-    ends = range(PAGE, len(chain) + 1, PAGE)
-    found = set(available([chain.key(part, end) for part in parts for end in ends]))
-    reach = len(ends)
-    for part in parts:
-        if not spec.groups[part].window:
-            gaps = (page for page in range(reach) if chain.key(part, ends[page]) not in found)
-            reach = next(gaps, reach)
+    reach = len(chain) // PAGE
+    tables = [chain.page_keys(part, 0, reach) for part in parts]
+    found = set(available([key for keys in tables for key in keys]))
+    for group, keys in zip(spec.groups, tables, strict=True):
+        if not group.window:
+            reach = next((page for page in range(reach) if keys[page] not in found), reach)
 
     # Each candidate is a position, and what it needs beyond the full pages before it.
     candidates: list[tuple[int, Entries]] = []
@@ -65,7 +64,13 @@ def _places(
     marks: Iterable[int],
 ) -> Iterator[tuple[int, bytes, int]]:
     """Yields a position, and the id and the end of the stored prefix that would serve it."""
-    ends = {*range(PAGE, reach * PAGE + 1, PAGE), *range(reach * PAGE, (reach + 1) * PAGE), *marks}
+    # Where every page within reach will serve, only the last can be the best.
+    first = min(reach, limit // PAGE) if spec.rewinds else 1
+    ends = {
+        *range(first * PAGE, reach * PAGE + 1, PAGE),
+        *range(reach * PAGE, (reach + 1) * PAGE),
+        *marks,
+    }
     for branch in branches:
         ends.update(branch.checkpoints)
         # An exact page can be cut anywhere. A packed page or a state cannot.

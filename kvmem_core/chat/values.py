@@ -25,8 +25,11 @@ class Copier:
         if not isinstance(value, str):
             raise InvalidRequestError(f"{where} must be a string, not {describe(value)}")
         self._spend(len(value))
-        if not value.isascii() and SURROGATE.search(value):
-            raise InvalidRequestError(f"{where} is not valid Unicode: it has a lone surrogate")
+        try:
+            str.encode(value)  # much faster than a search
+        except UnicodeEncodeError:
+            cause = f"{where} is not valid Unicode: it has a lone surrogate"
+            raise InvalidRequestError(cause) from None
         return str.__str__(value)
 
     def data(self, value: Any, where: str, depth: int = 0) -> Any:
