@@ -86,7 +86,7 @@ class Residents:
         pages = map(self._pages.index.get, self.resume_entries(branch))
         return all(page and page.status == "ready" for page in pages)
 
-    def commit(self, agent: Agent, branch: Branch) -> Held:
+    def commit(self, agent: Agent, branch: Branch, *, used: bool) -> Held:
         """Add a turn's branch in place of those that it continues, or pushes out."""
         held = self._hold(branch)
         held.unsaved = True
@@ -98,7 +98,8 @@ class Residents:
             self._drop(agent, id)
         agent.held[branch.id] = held
         agent.seen, agent.other_model = True, False
-        self.agents.move_to_end(agent.name)
+        if used:
+            self.agents.move_to_end(agent.name)
         return held
 
     def evict(self, held: Held, keep: Entries | None = None) -> None:

@@ -93,14 +93,18 @@ class Tiers:
 
     def make_room(self, demand: Demand, *, spare: Agent | None = None, urgent: bool = True) -> Room:
         """Evict until the pools can meet `demand`. "wait" means that disk work will free more."""
-        drop_unsaved = urgent and self.saver.stalled_for > SAVE_PATIENCE_SECONDS
+        stalled = self.saver.stalled_for > SAVE_PATIENCE_SECONDS
+        drop_unsaved = urgent and stalled
+        # A prefetch waits for a save rather than take another pool's last spare slots. The next
+        # prefill would take them back, and each exchange copies the whole cache twice.
+        patient = not (urgent or stalled) and self.saver.busy
         victims = self.residents.evictable(spare)
         while not self.pages.provide(demand, tolerated_waste=self.pages.budget // 8):
             if victim := next((v for v in victims if drop_unsaved or not v.unsaved), None):
                 if victim.unsaved:
                     log.warning("the disk is too slow: dropping an unsaved turn to free memory")
                 self.residents.evict(victim)
-            elif self.pages.provide(demand):
+            elif not patient and self.pages.provide(demand):
                 break
             elif self.loader.loading or (self.saver.busy and not drop_unsaved):
                 self.saver.hurry()
@@ -172,7 +176,7 @@ class Tiers:
         )
         if older := continued(agent.branches, tokens):
             branch = dataclasses.replace(branch, id=older[0].id)
-        self.saver.add(agent, self.residents.commit(agent, branch))
+        self.saver.add(agent, self.residents.commit(agent, branch, used=bool(request.emit)))
 
     def _checkpoints(self, request: Request) -> tuple[int, ...]:
         """For each mark, the latest checkpoint at or before it, new or inherited."""

@@ -45,3 +45,5 @@ def test_it_is_no_use_of_the_agent(tiny, tmp_path, monkeypatch):
         assert inside(engine, lambda core: len(core.scheduler.idle)) == 1
         engine.flush()
         assert [info.id for info in engine.agents.list()] == ["later", "earlier"]
+        next_to_go = inside(engine, lambda core: next(core.residents.evictable()))
+        assert next_to_go.branch.name.agent == "earlier"

@@ -138,6 +138,29 @@ def test_the_next_speaker_is_loaded_while_another_decodes(tiny, tmp_path):
         assert sum(info.tier == "hot" for info in engine.agents.list()) == 2
 
 
+def test_a_prefetch_leaves_the_next_prefill_its_slots(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvmem_core.engine.saver.SAVE_DELAY_SECONDS", 3600)
+    monkeypatch.setattr("kvmem_core.engine.worker._TRIM_AFTER_SECONDS", 3600)
+
+    def squeeze(core):
+        """So that "a" fits only in the exact pool's spare slots, or once "b" is saved."""
+        (exact,), (packed,) = core.pages.exact, core.pages.packed
+        core.pages.trim({exact: 3})
+        assert (exact.spare, packed.spare) == (3, 0)
+        core.pages.budget = core.pages.allocated
+        return exact.capacity
+
+    with Engine(tiny(), cache_dir=tmp_path, prefill_chunk=256, prefetch=False) as engine:
+        ask(engine, conversation(text(130, "a"), "hi"), agent="a")
+        engine.agents.evict("a")
+        ask(engine, conversation(text(3500, "b"), "hi"), agent="b")
+        capacity = inside(engine, squeeze)
+        engine.agents.prefetch("a")
+        assert [engine.agents.get(name).tier == "hot" for name in "ab"] == [True, False]
+        assert inside(engine, lambda core: core.pages.exact[0].capacity) == capacity
+        check(engine)
+
+
 def test_abandoned_prompts_do_not_add_up(tiny, tmp_path):
     with Engine(tiny(), cache_dir=tmp_path) as engine:
         for seed in range(200):
