@@ -91,7 +91,10 @@ class DeviceStorage:
         with _staging_lock:
             for piece, stage, staged in self._pieces(len(targets)):
                 shares = (np.array_split(array, _COPIERS) for array in (stage, parts[piece]))
-                list(_copiers.map(np.copyto, *shares))
+                try:
+                    list(_copiers.map(np.copyto, *shares))
+                except RuntimeError:  # the interpreter is exiting, and takes no more jobs
+                    stage[:] = parts[piece]
                 self._chain.wait()  # for the piece before, whose buffer is filled next
                 self._move(staged, targets[piece])
             self._chain.wait()
