@@ -10,6 +10,7 @@ from kvmem_core.cache.spec import GroupSpec
 from kvmem_core.kernels.cuda.driver import Device
 from kvmem_core.kernels.cuda.group import page_kernel
 from kvmem_core.kernels.cuda.jit import Kernel
+from kvmem_core.kernels.cuda.linear import MAX_TOKENS, linear_kernel
 from kvmem_core.kernels.cuda.paged import PagedAttention
 from kvmem_core.kernels.cuda.prefill import PrefillAttention
 
@@ -42,3 +43,10 @@ def test_the_other_kernels_compile_for_ampere(tmp_path):
     kernels += [page_kernel(device, f, SPEC, mx.float32) for f in ("append", "seal", "gather")]
     kernels += [Kernel(device, file, {}) for file in ("locate", "move")]
     compile_together(kernels, "sm_86", tmp_path)
+
+
+@pytest.mark.parametrize("dtype, group, count", [(mx.bfloat16, 64, 3), (mx.float16, 0, 1)])
+def test_the_weight_products_compile_for_ampere(tmp_path, dtype, group, count):
+    device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
+    kernel = linear_kernel(device, dtype, group, count, MAX_TOKENS // 8)
+    compile_together([kernel], "sm_86", tmp_path)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from kvmem_core.kernels.cuda.jit import Blocks, Kernel
+from kvmem_core.kernels.cuda.jit import Blocks, Kernel, Launch
 
 # The result of a kernel that has none. A scalar would be in memory shared with the host.
 TOKEN_SHAPE = (16,)
@@ -38,6 +38,11 @@ class Chain:
         outputs = kernel([*inputs, self.end()], blocks, shapes, dtype, scalars)
         self._last = outputs[0]
         return outputs
+
+    def repeat(self, launch: Launch, *inputs: mx.array) -> mx.array:
+        """As `launch`, for a prepared one with one output."""
+        (self._last,) = launch(*inputs, self.end())
+        return self._last
 
     def start(self, kernel: Kernel, jobs: mx.array, blocks: Blocks, pools: list[mx.array]) -> None:
         """Submit a kernel that finds `pools` by address, and keep them alive until it is done."""

@@ -68,7 +68,7 @@ class _Route:
     """Which kernel takes which span of a pass. Built once, and used by every layer."""
 
     def __init__(self, attention: _Attention, tables: list[SpanTable]) -> None:
-        self.kernel, self.prefill = attention.paged.kernel, attention.prefill
+        self.launch, self.prefill = attention.paged.launch, attention.prefill
         self.long = [table for table in tables if self.prefill and self.prefill.pays_for(table)]
         short = [table for table in tables if table not in self.long]
         self.plan = attention.paged.plan(short) if short else None
@@ -130,14 +130,8 @@ class _Pass:
         scalars = float(np.float32(scale)), int(sinks is not None), self._head_tokens
 
         if route.plan:
-            (short,) = self._chain.launch(
-                route.kernel,
-                (*operands, keys, values, *pools, *route.plan.inputs),
-                route.plan.blocks,
-                [(self._rows, heads, self._spec.value_dim)],
-                self._dtype,
-                (*scalars, int(appends)),
-            )
+            launch = route.launch(route.plan.size, self._rows, *scalars, int(appends))
+            short = self._chain.repeat(launch, *operands, keys, values, *pools, *route.plan.inputs)
             if not route.long:
                 return short
         assert route.prefill is not None

@@ -1,9 +1,10 @@
 """Kernels from the sources in `src/`, compiled at their first launch."""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from importlib import resources
 
 import mlx.core as mx
@@ -14,8 +15,10 @@ from kvmem_core.kernels.cuda.driver import Device
 
 Constants = Mapping[str, int | mx.Dtype]
 Blocks = tuple[int, int, int]
+Launch = Callable[..., list[mx.array]]  # takes the input arrays
 
 _C_TYPES = {mx.bfloat16: "struct BFloat16", mx.float16: "struct Float16", mx.float32: "float"}
+_numbers = itertools.count()
 
 
 def page_constants(spec: GroupSpec) -> Constants:
@@ -49,6 +52,7 @@ class Kernel:
         threads: int = 256,
         resident: int = 1,
         shared: int = 0,
+        macros: Mapping[str, str] | None = None,
     ) -> None:
         self._device, self._threads, self._shared = device, threads, shared
         lines = [
@@ -57,15 +61,31 @@ class Kernel:
             else f"using {key} = {_C_TYPES[value]};"
             for key, value in {**constants, "SHARED_BYTES": shared}.items()
         ]
+        lines += [f"#define {key} {value}" for key, value in (macros or {}).items()]
         body = "\n".join([*lines, _read(f"{file}.cu")])
         entry = f'extern "C" __global__ void __launch_bounds__({threads}, {resident})'
-        # MLX knows a loaded kernel by its name.
+        # The name is also the key of the compiled file.
         self.name = f"kvmem_{file}_{hashlib.sha256((entry + body).encode()).hexdigest()[:16]}"
         self.source = f"#define KERNEL {entry} {self.name}\n{body}"
 
     @cached_property
     def _binary(self) -> bytes:
         return nvrtc.compiled(self.name, self.source, self._device.capability)
+
+    def prepared(
+        self,
+        blocks: Blocks,
+        shapes: Sequence[Sequence[int]],
+        dtype: mx.Dtype,
+        scalars: Sequence[int | float],
+    ) -> Launch:
+        """For launches that differ only in their arrays, and seldom in those arrays' shapes.
+
+        MLX copies and hashes the binary for each call, but a compiled function does so once.
+        """
+        compiled = mx.compile(lambda _, *inputs: self(inputs, blocks, shapes, dtype, scalars))
+        # MLX knows a function by its address, which a later one may get. The number is unique.
+        return partial(compiled, next(_numbers))
 
     def __call__(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ import numpy as np
 
 from kvmem_core.cache.spec import PAGE, GroupSpec
 from kvmem_core.kernels.cuda.driver import Device
-from kvmem_core.kernels.cuda.jit import Kernel, page_constants
+from kvmem_core.kernels.cuda.jit import Kernel, Launch, page_constants
 from kvmem_core.kernels.cuda.tables import SpanTable
 
 _ROWS = 16
@@ -35,7 +36,14 @@ class _Tile(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     inputs: tuple[mx.array, mx.array, mx.array]  # the table, the scratch and the counters
-    blocks: tuple[int, int, int]
+    size: tuple[int, int]  # its blocks, and the length of its table
+
+
+def _launch(
+    kernel: Kernel, spec: GroupSpec, group: int, size: tuple[int, int], rows: int, *scalars: float
+) -> Launch:
+    shape = rows, spec.kv_heads * group, spec.value_dim
+    return kernel.prepared((size[0], 1, 1), [shape], getattr(mx, spec.dtype), scalars)
 
 
 class PagedAttention:
@@ -64,15 +72,16 @@ class PagedAttention:
             shared=shared,
         )
         self._reserve(self._wave)
+        self.launch = lru_cache(maxsize=32)(partial(_launch, self.kernel, spec, group))
 
     def plan(self, tables: Sequence[SpanTable]) -> Plan:
         tiles = self._tiles(tables)
-        size = self._split_size([tile.pages for tile in tiles])
+        most = self._split_size([tile.pages for tile in tiles])
         items, parts = [], 0
         # Long blocks first, so that short ones fill the end.
-        tiles.sort(key=lambda tile: -tile.pages / -(-tile.pages // size))
+        tiles.sort(key=lambda tile: -tile.pages / -(-tile.pages // most))
         for pages, first, head, slots in tiles:
-            splits = -(-pages // size)
+            splits = -(-pages // most)
             for split in range(splits):
                 low, high = first + pages * split // splits, first + pages * (split + 1) // splits
                 items.append((*head, low, high, slots, parts, split, splits, 0, 0))
@@ -82,8 +91,8 @@ class PagedAttention:
         rows = np.array(items, np.int32)
         rows[:, 6] += len(items) * _ITEM_INTS
         table = np.concatenate([rows.ravel(), *(table.slots for table in tables)], dtype=np.int32)
-        blocks = len(items) * self._spec.kv_heads, 1, 1
-        return Plan((mx.array(table), self._scratch, self._arrivals), blocks)
+        size = len(items) * self._spec.kv_heads, len(table)
+        return Plan((mx.array(table), self._scratch, self._arrivals), size)
 
     def _tiles(self, tables: Sequence[SpanTable]) -> list[_Tile]:
         tiles, slots = [], 0

@@ -1,11 +1,8 @@
 // What both attention kernels need around the tensor cores (sm_80 and later).
-//
-// In a fragment of 16 rows by 8 columns, lane 4g + t holds columns 2t and 2t + 1 of row g
-// (elements 0 and 1) and of row g + 8 (elements 2 and 3). A u32 is a pair of 16-bit numbers.
 
 #include "layout.cuh"
+#include "pairs.cuh"
 
-constexpr bool BF16 = SAME<T, BFloat16>;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2E = 1.4426950408889634f;
 // The running maximum starts finite, so that a row with nothing to see gives no NaN.

@@ -18,36 +18,10 @@ DEVICE int spread(int tile, int column) {
   return tile / CODES * 8 * CODES + column * CODES + tile % CODES;
 }
 
-DEVICE void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
-#define MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "     \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"            \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                   \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-  if constexpr (BF16) MMA("bf16"); else MMA("f16");
-}
-
-DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
-  u32 d;
-  if constexpr (BF16) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
-  }
-  return d;
-}
-
-constexpr u32 SIGNS = 0x80008000;
-
-DEVICE u32 add_pair(u32 a, u32 b) { return fma_pair(a, BF16 ? 0x3f803f80 : 0x3c003c00, b); }
-
 DEVICE uint4 scale_columns(uint4 a, u32 low, u32 high) {
   return {fma_pair(a.x, low, SIGNS), fma_pair(a.y, low, SIGNS), fma_pair(a.z, high, SIGNS),
           fma_pair(a.w, high, SIGNS)};
 }
-
-// A power of two whose last place is worth one, so that a code can be its mantissa.
-constexpr u32 POWER = BF16 ? 0x43004300 : 0x64006400;
 
 // The pair of codes at `index`, each plus POWER. One more product takes that off again, which is
 // cheaper than a subtraction for every code.
