@@ -29,6 +29,8 @@ def normal(*shape):
         (mx.float16, 0, 0, 128, 330),
         (mx.float32, 0, 0, 70, 777),
         (mx.bfloat16, 4, 64, 130, 832),
+        (mx.bfloat16, 4, 32, 64, 96),
+        (mx.bfloat16, 4, 128, 70, 384),
         (mx.bfloat16, 8, 32, 64, 160),
         (mx.float16, 4, 128, 65, 896),
         (mx.float32, 8, 64, 20, 192),
@@ -45,10 +47,10 @@ def test_products_and_rows(dtype, bits, group, outputs, inputs):
     matrix = Matrix(Arena(), *arrays, bits=bits)
     for rows in [*range(14), 17, 25, 200]:
         x = np.array(normal(1, rows, inputs))[0]
-        rounds = (
-            target.BFLOAT_DOT and dtype == mx.bfloat16 and (not bits or rows >= product.DOT_ROWS)
-        )
-        tolerance = (0.015 if rounds else 1e-5) * inputs**0.5
+        pairs = rows >= {0: 0, 4: product.CODED_ROWS + 1, 8: product.DOT_ROWS}[bits]
+        rounds = target.BFLOAT_DOT and dtype == mx.bfloat16 and pairs
+        integers = bits == 4 and target.MACHINE == "x86_64"
+        tolerance = (0.015 if rounds else 2e-4 if integers else 1e-5) * inputs**0.5
         expected = x.astype(np.float64) @ weights.T
         np.testing.assert_allclose(np.asarray(matrix(x)), expected, atol=tolerance, rtol=0)
     index = np.array([[outputs - 1, 0], [2, 0]])
@@ -59,6 +61,39 @@ def test_products_and_rows(dtype, bits, group, outputs, inputs):
         matrix.look_up(np.array([outputs]))
     with pytest.raises(ValueError, match="does not fit"):
         matrix(np.zeros((1, inputs + 1), np.float32))
+
+
+def four_bits(outputs, inputs):
+    arrays = mx.quantize(normal(outputs, inputs).astype(mx.bfloat16), 64, 4)
+    weights = mx.dequantize(arrays[0], *(f.astype(mx.float32) for f in arrays[1:]), 64, 4)
+    return Matrix(Arena(), *arrays, bits=4), np.array(weights, np.float64)
+
+
+def test_4_bit_products_take_inputs_of_any_size():
+    matrix, weights = four_bits(70, 192)
+    x = np.array(normal(7, 192)) * np.float32([1e-25, 1e30, 0, 1, 1, 1, 1])[:, None]
+    x[3, 64:128], x[4], x[5], x[6, 70] = 0, 3, -3, -5000
+    expected = x.astype(np.float64) @ weights.T
+    errors = np.abs(np.asarray(matrix(x)) - expected).max(1)
+    assert (errors <= 2e-4 * np.abs(expected).max(1)).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_4_bit_product_hides_no_nan_and_spreads_none(value):
+    matrix, _ = four_bits(70, 192)
+    x = np.array(normal(9, 192))
+    x[4, 100] = value
+    got = np.asarray(matrix(x))
+    assert not np.isfinite(got[4]).any() and np.isfinite(np.delete(got, 4, 0)).all()
+
+
+@pytest.mark.skipif(target.MACHINE != "x86_64", reason="others expand the weights")
+def test_4_bit_products_give_a_token_the_same_bits_in_any_batch():
+    matrix, _ = four_bits(130, 320)
+    x = np.array(normal(product.CODED_ROWS, 320))
+    whole = np.asarray(matrix(x))
+    for rows in (1, 2, 5, 7, 13):
+        np.testing.assert_array_equal(np.asarray(matrix(x[-rows:])), whole[-rows:])
 
 
 @pytest.mark.parametrize("shape", [(5,), (3, 1, 77), (300, 64)])

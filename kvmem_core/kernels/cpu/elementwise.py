@@ -7,9 +7,9 @@ import numpy as np
 
 from kvmem_core.kernels.base import Array
 from kvmem_core.kernels.cpu.emit import LANES
-from kvmem_core.kernels.cpu.host import FLOAT32 as HOST_FLOAT32
-from kvmem_core.kernels.cpu.host import Floats, HostArray, like, to_floats
+from kvmem_core.kernels.cpu.host import Floats, blank, like, to_floats
 from kvmem_core.kernels.cpu.jit import Kernel
+from kvmem_core.kernels.cpu.symbols import Given, Variable
 from kvmem_core.kernels.cpu.threads import launch
 from kvmem_core.kernels.cpu.vectors import (
     FLOAT32,
@@ -55,7 +55,7 @@ def _rms_norm(
 
 def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
     source = to_floats(x)
-    dim, out = source.shape[-1], HostArray(source.shape, HOST_FLOAT32)
+    dim, out = source.shape[-1], blank(source.shape, x)
     if weight is not None and weight.shape != (dim,):
         raise ValueError(f"a norm's weight of shape {weight.shape} does not fit {dim} channels")
     rows, block = source.size // dim, _BLOCK // dim + 1
@@ -81,7 +81,7 @@ def _gate(
 def _activate(x: Array, linear: float, cubic: float, factor: Array | None = None) -> Array:
     if factor is not None and factor.shape != x.shape:
         return _activate(x, linear, cubic) * factor
-    out = HostArray(x.shape, HOST_FLOAT32)
+    out = blank(x.shape, x)
     work = to_floats(x), out.size, linear, cubic, 0 if factor is None else to_floats(factor), out
     launch(_gate, -(-out.size // _BLOCK), 32 * out.size, *work)
     return like(out, x)
@@ -167,11 +167,19 @@ def rope(
     if dims % 2 or not 0 < dims <= dim or (base is None) == (freqs is None):
         raise ValueError(f"RoPE needs an even width of at most {dim}, and a base or frequencies")
     periods = base if freqs is None else to_floats(freqs).tobytes()
-    offsets = np.asarray(offset, np.int64).tobytes()
-    angles = _angles(offsets, rows, length, dims, traditional, scale, periods)
+    settings = rows, length, dims, traditional, scale, periods
+
+    def angles_at(offsets: Array) -> Floats:
+        return _angles(np.asarray(offsets, np.int64).tobytes(), *settings)
+
+    angles: Floats | Variable
+    if isinstance(given := offset, Given):
+        (angles,) = given.tape.variables(settings, 1, lambda step: [angles_at(given.read(step))])
+    else:
+        angles = angles_at(offset)
     # Models transpose heads and tokens just before, so this is usually their order in memory.
     source = to_floats(x.reshape(rows, -1, length, dim).swapaxes(1, 2))
-    out = HostArray(source.shape, HOST_FLOAT32)
+    out = blank(source.shape, x)
     work = source, source.shape[2], dim, dims, int(traditional), angles, out
     launch(_rotate, rows * length, 16 * out.size, *work)
     return like(out, x).swapaxes(1, 2).reshape(x.shape)

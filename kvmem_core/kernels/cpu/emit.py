@@ -3,7 +3,7 @@
 A vector always has 16 lanes. LLVM splits it into as many registers as the processor needs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -89,6 +89,19 @@ class Emitter:
     def splat(self, scalar: Value, lanes: int = LANES) -> Value:
         empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
         return self.shuffle(self.b.insert_element(empty, scalar, I32(0)), empty, [0] * lanes)
+
+    def reduce(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes, combined into a scalar."""
+        for step in (8, 4, 2, 1):
+            swapped = self.shuffle(vector, vector, [lane ^ step for lane in range(LANES)])
+            vector = combine(vector, swapped)
+        return self.b.extract_element(vector, I32(0))
+
+    def dot(self, mnemonic: str, a: Value, b: Value, sums: Value) -> Value:
+        """One of AVX-512's instructions that add products of pairs to `sums`."""
+        kind = ir.FunctionType(sums.type, [sums.type] * 3)
+        text = f"{mnemonic} $2, $1, $0"
+        return self.b.asm(kind, text, "=v,v,v,0", [a, b, sums], side_effect=False)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.call("llvm.fmuladd.v16f32", FLOATS, floats(a), floats(b), floats(c))

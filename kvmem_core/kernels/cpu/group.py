@@ -1,7 +1,8 @@
 """`GroupKernels` on the CPU: page tables and plans of tasks, for the compiled kernels to run."""
 
+import abc
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 import numpy as np
@@ -10,8 +11,18 @@ from numpy.typing import NDArray
 from kvmem_core.cache.spec import ITEM_BYTES, PAGE, GroupSpec
 from kvmem_core.kernels.base import Array, Span
 from kvmem_core.kernels.cpu import flash, formats, pages, tiles
-from kvmem_core.kernels.cpu.host import FLOAT32, Floats, HostArray, like, scratch, to_floats, to_mlx
+from kvmem_core.kernels.cpu.host import (
+    FLOAT32,
+    Bytes,
+    Floats,
+    blank,
+    like,
+    scratch,
+    to_floats,
+    to_mlx,
+)
 from kvmem_core.kernels.cpu.memory import HostStorage
+from kvmem_core.kernels.cpu.symbols import Given, Variable
 from kvmem_core.kernels.cpu.threads import THREADS, launch
 from kvmem_core.kernels.cpu.vectors import DTYPES
 
@@ -50,6 +61,9 @@ class CpuKernels:
     def begin(self, spans: Sequence[Span]) -> "_Pass":
         return _Pass(self, spans)
 
+    def taped(self, real: Given) -> "_TapedPass":
+        return _TapedPass(self, real)
+
     def seal(self, exact: Sequence[int], packed: Sequence[int]) -> None:
         spec, size = self.spec, pages.scratch_bytes(self.layout)
         pairs = np.stack([self.exact.addresses(exact), self.packed.addresses(packed)], axis=1)
@@ -59,17 +73,90 @@ class CpuKernels:
 
 
 class _Plan(NamedTuple):
+    """Attention's arguments, but for those that differ between layers."""
+
     tasks: NDArray[np.int64]
-    merges: NDArray[np.int64]  # the first task of each block of queries
+    task_count: int
     cost: int
+    merges: NDArray[np.int64]  # the first task of each block of queries
+    merge_count: int
+    merge_cost: int
+    table: NDArray[np.int64]
+    partials: Bytes
+    memory: Bytes
     thread_bytes: int
-    partial_bytes: int
 
 
-class _Pass:
+class _Launches(abc.ABC):
+    """A pass's launches, whether they run or are taped."""
+
+    def __init__(self, kernels: CpuKernels, tokens: int) -> None:
+        self._kernels, self._spec, self._tokens = kernels, kernels.spec, tokens
+
+    @abc.abstractmethod
+    def places(self) -> Any:
+        """Each new token's page, and its place there."""
+
+    @abc.abstractmethod
+    def plan(self, sharing: int) -> _Plan: ...
+
+    def append(self, layer: int, keys: Array, values: Array | None) -> None:
+        spec = self._spec
+        keys = self._checked(layer, keys, spec.kv_heads, spec.key_dim)
+        values = 0 if spec.latent else self._checked(layer, values, spec.kv_heads, spec.value_dim)
+        work = self._kernels.record, layer, self.places(), keys, values
+        launch(pages.append, self._tokens, 32 * keys.size, *work)
+
+    def attend(self, layer: int, queries: Array, scale: float, sinks: Array | None = None) -> Array:
+        spec, record = self._spec, self._kernels.record
+        sharing = queries.shape[1] // spec.kv_heads
+        heads = sharing * spec.kv_heads
+        q = self._checked(layer, queries, heads, spec.key_dim)
+        p = self.plan(sharing)
+        logits = 0 if sinks is None else to_floats(sinks).reshape(heads)
+        out = blank((len(q), heads, spec.value_dim), queries)
+        work = p.tasks, p.table, q, sharing, float(scale), p.partials, p.memory, p.thread_bytes
+        launch(flash.attend, p.task_count, p.cost, record, layer, *work)
+        work_left = p.merges, sharing, p.partials, logits, out
+        launch(flash.merge, p.merge_count, p.merge_cost, record, *work_left)
+        return like(out, queries)
+
+    def pending(self) -> list[mx.array]:
+        return []
+
+    def _checked(self, layer: int, array: Array, heads: int, dim: int) -> Floats:
+        # The kernels check no bounds.
+        if not 0 <= layer < self._spec.layers:
+            raise IndexError(f"layer {layer} is not one of the group's {self._spec.layers}")
+        if array.shape != (shape := (self._tokens, heads, dim)):
+            raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
+        return to_floats(array)
+
+
+class _TapedPass(_Launches):
+    """Each replay takes its tables from the real pass that it is given."""
+
+    def __init__(self, kernels: CpuKernels, real: Given) -> None:
+        super().__init__(kernels, real.shape[0])
+        self._tape, self._real = real.tape, real.read
+
+    def places(self) -> Variable:
+        real = self._real
+        return self._tape.variables((real, "places"), 1, lambda step: [real(step).places()])[0]
+
+    def plan(self, sharing: int) -> _Plan:
+        real, count = self._real, len(_Plan._fields)
+        found = self._tape.variables((real, sharing), count, lambda step: real(step).plan(sharing))
+        return _Plan._make(found)
+
+    def fetch(self, layer: int, span: int) -> NoReturn:
+        raise TypeError("a taped step has no keys to show")
+
+
+class _Pass(_Launches):
     def __init__(self, kernels: CpuKernels, spans: Sequence[Span]) -> None:
-        self._kernels = kernels
-        self._spec = spec = kernels.spec
+        super().__init__(kernels, sum(span.count for span in spans))
+        spec = kernels.spec
         self._plans: dict[int, _Plan] = {}
         slots = np.concatenate([span.slots for span in spans])
         is_packed = slots >= 0
@@ -95,30 +182,13 @@ class _Pass:
             for span, new in zip(spans, self._spans, strict=True)
         ]
 
-    def append(self, layer: int, keys: Array, values: Array | None) -> None:
-        spec, count = self._spec, len(self._places)
-        keys = self._checked(layer, keys, spec.kv_heads, spec.key_dim)
-        values = 0 if spec.latent else self._checked(layer, values, spec.kv_heads, spec.value_dim)
-        record = self._kernels.record
-        launch(pages.append, count, 32 * keys.size, record, layer, self._places, keys, values)
+    def places(self) -> NDArray[np.int64]:
+        return self._places
 
-    def attend(self, layer: int, queries: Array, scale: float, sinks: Array | None = None) -> Array:
-        spec, record = self._spec, self._kernels.record
-        sharing = queries.shape[1] // spec.kv_heads
-        heads = sharing * spec.kv_heads
-        q = self._checked(layer, queries, heads, spec.key_dim)
+    def plan(self, sharing: int) -> _Plan:
         if sharing not in self._plans:
             self._plans[sharing] = self._plan(sharing)
-        tasks, merges, cost, size, partial_bytes = self._plans[sharing]
-        logits = 0 if sinks is None else to_floats(sinks).reshape(heads)
-        out = HostArray((len(q), heads, spec.value_dim), FLOAT32)
-        memory = scratch(THREADS * size + partial_bytes)
-        partials = memory + THREADS * size
-        work = tasks, self._table, q, sharing, float(scale), partials, memory, size
-        launch(flash.attend, len(tasks), cost, record, layer, *work)
-        work_left = merges, sharing, partials, logits, out
-        launch(flash.merge, len(merges), 4 * partial_bytes, record, *work_left)
-        return like(out, queries)
+        return self._plans[sharing]
 
     def fetch(self, layer: int, span: int) -> tuple[mx.array, mx.array | None]:
         spec, layout = self._spec, self._kernels.layout
@@ -136,17 +206,6 @@ class _Pass:
             to_mlx(keys[:, tokens, : spec.key_dim]).astype(dtype),
             None if spec.latent else to_mlx(values[:, tokens, : spec.value_dim]).astype(dtype),
         )
-
-    def pending(self) -> list[mx.array]:
-        return []
-
-    def _checked(self, layer: int, array: Array, heads: int, dim: int) -> Floats:
-        # The kernels check no bounds.
-        if not 0 <= layer < self._spec.layers:
-            raise IndexError(f"layer {layer} is not one of the group's {self._spec.layers}")
-        if array.shape != (shape := (len(self._places), heads, dim)):
-            raise ValueError(f"expected an array of shape {shape}, not {array.shape}")
-        return to_floats(array)
 
     def _plan(self, sharing: int) -> _Plan:
         spec, layout = self._spec, self._kernels.layout
@@ -172,7 +231,11 @@ class _Pass:
             token += len(span)
         table = np.array(tasks, np.int64)
         size = pages.scratch_bytes(layout) + 4 * most * (PAGE + layout.width)
-        return _Plan(table, table[merges], cost, size, partial * flash.partial_bytes(layout))
+        partial_bytes = partial * flash.partial_bytes(layout)
+        memory = scratch(THREADS * size + partial_bytes)
+        merging = table[merges], len(merges), 4 * partial_bytes
+        room = memory[THREADS * size :], memory, size
+        return _Plan(table, len(table), cost, *merging, self._table, *room)
 
 
 def _divide(whole: range, parts: int) -> list[range]:

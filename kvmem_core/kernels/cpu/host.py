@@ -1,15 +1,17 @@
 """Activations in NumPy's memory, and their way to and from MLX."""
 
 import threading
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from kvmem_core.kernels.base import Array
+from kvmem_core.kernels.cpu.symbols import Symbol
 
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 
 FLOAT32 = np.dtype(np.float32)
 _dtype_of = vars(np.ndarray)["dtype"].__get__
@@ -65,6 +67,8 @@ class _At:
 
 def to_floats(x: Array) -> Floats:
     """Contiguous float32, without a copy where it is that already."""
+    if isinstance(x, Symbol):
+        return cast(Floats, x.tape.contiguous(x))
     if isinstance(x, mx.array) and x.dtype != mx.float32:
         x = x.astype(mx.float32)
     return np.ascontiguousarray(x, FLOAT32)
@@ -74,8 +78,17 @@ def to_mlx(x: Array) -> mx.array:
     return mx.array(np.ascontiguousarray(x).reshape(x.shape)) if isinstance(x, np.ndarray) else x
 
 
+def blank(shape: tuple[int, ...], source: Array) -> HostArray:
+    """Room for a result that comes from `source`."""
+    if isinstance(source, Symbol):
+        return cast(HostArray, source.tape.blank(shape))
+    return HostArray(shape, FLOAT32)
+
+
 def like(result: HostArray, source: Array) -> Array:
     """The result as the kind of array that `source` is."""
+    if isinstance(source, Symbol):
+        return result
     if isinstance(source, np.ndarray):
         return result if isinstance(source, HostArray) else np.asarray(result)
     return to_mlx(result).astype(source.dtype)
@@ -83,16 +96,15 @@ def like(result: HostArray, source: Array) -> Array:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.memory = np.empty(0, np.uint8)
-        self.address = self.size = 0
+        self.memory: Bytes = np.empty(0, np.uint8)
 
 
 _scratch = _Scratch()
 
 
-def scratch(size: int) -> int:
-    """The address of aligned memory that is the calling thread's until it asks again."""
-    if size > _scratch.size:
-        _scratch.memory, _scratch.size = np.zeros(size + 64, np.uint8), size
-        _scratch.address = -(-_scratch.memory.ctypes.data // 64) * 64
-    return _scratch.address
+def scratch(size: int) -> Bytes:
+    """Aligned memory, of this size or more, that every operation of this thread may overwrite."""
+    if size > len(_scratch.memory):
+        memory = np.zeros(size + 64, np.uint8)
+        _scratch.memory = memory[-memory.ctypes.data % 64 :]
+    return _scratch.memory

@@ -4,6 +4,7 @@ A panel holds the same 32-bit words as MLX's array, transposed. Nothing is widen
 """
 
 import itertools
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from kvmem_core.kernels.base import Array
 from kvmem_core.kernels.cpu import product
 from kvmem_core.kernels.cpu.formats import PANEL, Dense, Grouped
-from kvmem_core.kernels.cpu.host import FLOAT32, HostArray, to_floats
+from kvmem_core.kernels.cpu.host import HostArray, blank, to_floats
 from kvmem_core.kernels.cpu.memory import Arena
+from kvmem_core.kernels.cpu.symbols import Symbol
 
 Words = NDArray[np.unsignedinteger]
 
@@ -60,10 +62,11 @@ class Matrix:
         rows = source.size // self.inputs
         if plan is None or plan.rows != rows:
             plan = self._plan = product.plan(self._shape, rows)
-        out = HostArray((*shape[:-1], self._shape.panels * PANEL), FLOAT32)
+        out = blank((*shape[:-1], self._shape.panels * PANEL), x)
         plan.run(self._address, source, out)
         if self.outputs % PANEL:
-            return out[..., : self.outputs].copy().view(HostArray)
+            part = out[..., : self.outputs]
+            return cast(HostArray, to_floats(part) if isinstance(x, Symbol) else part.copy())
         return out
 
     def arrays(self, rows: NDArray[np.integer]) -> list[mx.array]:

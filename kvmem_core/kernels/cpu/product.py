@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.kernels.cpu import target, tiles
+from kvmem_core.kernels.cpu import codes, target, tiles
 from kvmem_core.kernels.cpu.emit import LANES
 from kvmem_core.kernels.cpu.formats import PANEL, TILE_ROWS, Dense, Grouped, Pairs
-from kvmem_core.kernels.cpu.host import Floats, HostArray, scratch
+from kvmem_core.kernels.cpu.host import Bytes, Floats, HostArray, scratch
 from kvmem_core.kernels.cpu.jit import Kernel, record
 from kvmem_core.kernels.cpu.threads import THREADS, launch
 from kvmem_core.kernels.cpu.vectors import BFLOAT16, FLOAT32, call, read, write
@@ -19,10 +19,13 @@ BLOCK_ROWS = 96  # rows of the input in a task
 # and a shallow block overlaps that with their arithmetic. Many rows save loads in a deep one.
 SHALLOW, DEEP, DEEP_ROWS = 128, 768, 24
 AHEAD = 4096  # bytes by which prefetching leads a lone tile
-DOT_ROWS = 5  # from this many rows, quantized weights are worth expanding to bfloat16 pairs
+DOT_ROWS = 5  # from this many rows, 8-bit weights are worth expanding to bfloat16 pairs
+CODED_ROWS = 32  # and 4-bit ones, beyond this many
 
 _ROW = 4 * PANEL
 _NARROW_BLOCK = 16384
+# Only x86 multiplies and adds pairs of 16-bit integers in one instruction.
+_CODED_FORMS = [Grouped(4, t) for t in ("bfloat16", "float16") if target.MACHINE == "x86_64"]
 
 
 class Shape(NamedTuple):
@@ -88,12 +91,17 @@ class Plan:
         self.rows = rows
         # Dense weights always pair, so that a token's result does not depend on its batch.
         pays = isinstance(form, Dense) or rows >= DOT_ROWS
-        self._paired = target.BFLOAT_DOT and form.dtype == "bfloat16" and pays
+        dots = target.BFLOAT_DOT and form.dtype == "bfloat16"
+        self._coded = form in _CODED_FORMS and (rows <= CODED_ROWS or not dots)
+        self._paired, self._shape = dots and pays and not self._coded, shape
         multiply, expand, step = tiles.multiplier(Pairs() if self._paired else form), 0, inputs
-        if tiled := rows > form.rows:
+        tiled = rows > (TILE_ROWS if self._coded else form.rows)
+        if tiled and not self._coded:
             shallow = SHALLOW if form == Dense("bfloat16") else SHALLOW // 2  # read as float32
             step = _share(inputs, DEEP if rows >= DEEP_ROWS else shallow, group)
-        if self._paired and isinstance(form, Grouped):
+        if self._coded:
+            multiply = codes.multiplier(form.dtype)
+        elif self._paired and isinstance(form, Grouped):
             expand = tiles.pair_expander(form).address
         elif tiled and form.rows < TILE_ROWS:
             multiply, expand = tiles.multiplier(Dense("float32")), tiles.expander(form).address
@@ -106,11 +114,15 @@ class Plan:
         self._decoded_bytes = THREADS * step * _ROW if expand else 0
 
     def run(self, weights: int, x: Floats, out: HostArray) -> None:
-        inputs: Floats | int = x
-        memory = 0
-        if self._paired:
+        inputs: Floats | Bytes = x
+        memory: Bytes | int = 0
+        if self._coded:
+            inputs = scratch(4 * x.size)
+            work = x, self._shape.inputs, self._shape.group, inputs
+            launch(codes.arrange, self.rows, 8 * x.size, *work)
+        elif self._paired:
             memory = scratch(self._decoded_bytes + 2 * x.size)
-            inputs = memory + self._decoded_bytes
+            inputs = memory[self._decoded_bytes :]
             launch(_narrow, -(-x.size // _NARROW_BLOCK), 8 * x.size, x, x.size, inputs)
         elif self._decoded_bytes:
             memory = scratch(self._decoded_bytes)

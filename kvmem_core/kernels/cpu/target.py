@@ -16,6 +16,7 @@ AVX512 = "avx512f" in _ENABLED
 NATIVE_HALF = MACHINE == "aarch64" or "f16c" in _ENABLED
 # Processors with AMX run the vector bfloat16 product no faster than float32 arithmetic.
 BFLOAT_DOT = AVX512 and "avx512bf16" in _ENABLED and "amx-bf16" not in _ENABLED
+INTEGER_DOT = AVX512 and "avx512vnni" in _ENABLED
 
 MAX_THREADS = 32
 

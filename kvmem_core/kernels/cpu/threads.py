@@ -6,8 +6,10 @@ waits for a helper to wake, and a caller that finds the pool taken simply works 
 """
 
 import atexit
+import contextlib
 import os
 import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ RELEASE_COST = 30_000_000  # below it, winning the GIL back could take longer th
 SPINS = 2400  # rounds of about 0.1 microseconds before a waiting thread sleeps
 
 _MAX_ARGUMENTS = 16
+LAUNCH_WORDS = 3 + _MAX_ARGUMENTS  # on a tape: the kernel, the count, the cost, the arguments
 # Byte offsets in the shared state. Words that different threads write are far apart.
 _TAKEN, _EPOCH, _ACTIVE, _SLEEPERS, _NEXT = 0, 128, 256, 384, 512
 _OPEN, _STOP, _KERNEL, _COUNT, _ARGUMENTS = range(_EPOCH + 8, _EPOCH + 48, 8)
@@ -140,9 +143,8 @@ def _serve(state: int, thread: int, threads: int) -> None:
             _add(state + _SLEEPERS, -1)
 
 
-def _launch(state: int, threads: int, kernel: int, count: int, cost: int, items: Any) -> None:
-    arguments = _address(items)
-    saved = _release_gil() if cost >= RELEASE_COST else 0
+@helper
+def _share(state: int, threads: int, kernel: int, count: int, cost: int, arguments: int) -> None:
     if threads > 1 and count > 1 and cost >= SHARE_COST and not _swap(state + _TAKEN, 1):
         _set(state + _KERNEL, kernel)
         _set(state + _COUNT, count)
@@ -166,8 +168,18 @@ def _launch(state: int, threads: int, kernel: int, count: int, cost: int, items:
     else:
         for index in range(count):
             _run(kernel, index, 0, arguments)
+
+
+def _launch(state: int, threads: int, kernel: int, count: int, cost: int, items: Any) -> None:
+    saved = _release_gil() if cost >= RELEASE_COST else 0
+    _share(state, threads, kernel, count, cost, _address(items))
     if saved:
         _take_gil(saved)
+
+
+def _replay(state: int, threads: int, table: int, words: int) -> None:
+    for at in range(table, table + 8 * words, 8 * LAUNCH_WORDS):
+        _share(state, threads, _get(at), _get(at + 8), _get(at + 16), at + 24)
 
 
 def _stop(state: int, threads: int) -> None:
@@ -181,6 +193,7 @@ class _Pool:
         self._memory = np.zeros(_NEXT + 128 * (THREADS + 1), np.uint8)
         self.state = -(-self._memory.ctypes.data // 128) * 128
         self.launch = entry_point(_launch, NOTHING(*[INT] * 5, _ARGUMENTS_TYPE))
+        self.replay = entry_point(_replay, NOTHING(*[INT] * 4), nogil=True)
         self._stop = entry_point(_stop, NOTHING(INT, INT))
         serve = entry_point(_serve, NOTHING(INT, INT, INT), nogil=True)
         self._helpers = []
@@ -220,6 +233,29 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
+class _Recorder(threading.local):
+    note: Callable[[Sequence[Any]], bool] | None = None
+
+
+_recorder = _Recorder()
+
+
+@contextlib.contextmanager
+def recording(note: Callable[[Sequence[Any]], bool]) -> Iterator[None]:
+    """`note` gets this thread's launches. Those for which it returns True do not run."""
+    _recorder.note = note
+    try:
+        yield
+    finally:
+        _recorder.note = None
+
+
+def replay(table: np.ndarray) -> None:
+    """Run the launches in a table of words, in order."""
+    pool = _pool or _start()
+    pool.replay(pool.state, THREADS, table.ctypes.data, len(table))
+
+
 def launch(kernel: Kernel, count: int, cost: int, *arguments: Any) -> None:
     """Run `kernel(index, thread, *arguments)` for each index below `count`, in any order.
 
@@ -227,5 +263,7 @@ def launch(kernel: Kernel, count: int, cost: int, *arguments: Any) -> None:
     arrives as its address. No two tasks of one launch run at once with the same `thread`.
     """
     assert len(arguments) <= _MAX_ARGUMENTS
+    if (note := _recorder.note) and note((kernel.address, count, cost, *arguments)):
+        return
     pool = _pool or _start()
     pool.launch(pool.state, THREADS, kernel.address, count, cost, arguments)

@@ -7,11 +7,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
 from kvmem_core.kernels.cpu import target
-from kvmem_core.kernels.cpu.emit import F32, FLOATS, I64, INTS, LANES, Emitter, Value, floats, ints
-from kvmem_core.kernels.cpu.formats import PANEL, VECTORS, Format, Paged, Pairs, Panel, Walk
+from kvmem_core.kernels.cpu.emit import FLOATS, I64, INTS, LANES, Emitter, Value, floats, ints
+from kvmem_core.kernels.cpu.formats import (
+    PANEL,
+    VECTORS,
+    Consume,
+    Format,
+    Paged,
+    Pairs,
+    Panel,
+    Walk,
+)
 from kvmem_core.kernels.cpu.jit import NOTHING, Kernel, instruction
 
 _REGISTERS = 28 if target.AVX512 else 7  # whole vectors, for a tile's sums and a panel's row
@@ -19,8 +26,27 @@ _REGISTERS = 28 if target.AVX512 else 7  # whole vectors, for a tile's sums and 
 
 def _dot(e: Emitter, a: Value, b: Value, sums: Value) -> Value:
     # As assembly, because the intrinsic's operand types differ between LLVM's versions.
-    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
-    return e.b.asm(kind, "vdpbf16ps $2, $1, $0", "=v,v,v,0", [a, b, sums], side_effect=False)
+    return e.dot("vdpbf16ps", a, b, sums)
+
+
+def strips(rows: int) -> list[range]:
+    """The vectors of a panel that one pass can serve for this many rows."""
+    width = max(count for count in (1, 2, 4) if count * (rows + 1) <= _REGISTERS)
+    return [range(start, start + width) for start in range(0, VECTORS, width)]
+
+
+def accumulator(
+    e: Emitter, xs: list[Value], sums: list[list[Value]], multiply_add: Callable[..., Value]
+) -> Consume:
+    """Adds each decoded row, times each input's word for it, to that input's sums."""
+
+    def consume(row: Value, vectors: list[Value]) -> None:
+        for x, cells in zip(xs, sums, strict=True):
+            factor = e.splat(e.load(vectors[0].type.element, x, e.mul(row, 4)))
+            for vector, cell in zip(vectors, cells, strict=True):
+                e.b.store(multiply_add(e, factor, vector, e.b.load(cell)), cell)
+
+    return consume
 
 
 def _reorder(e: Emitter, form: Format, vector: Value, back: bool) -> Value:
@@ -32,26 +58,17 @@ def _reorder(e: Emitter, form: Format, vector: Value, back: bool) -> Value:
 
 
 def _tile(
-    e: Emitter,
     form: Format,
+    e: Emitter,
     panel: Panel,
     ahead: Value,
     xs: list[Value],
     outs: list[Value],
     add: Value,
 ) -> None:
-    width = max(count for count in (1, 2, 4) if count * (len(xs) + 1) <= _REGISTERS)
     multiply_add = _dot if isinstance(form, Pairs) else Emitter.fma
-    for start in range(0, VECTORS, width):
-        columns = range(start, start + width)
+    for columns in strips(len(xs)):
         sums = [[e.variable(floats(0.0)) for _ in columns] for _ in xs]
-
-        def consume(row: Value, vectors: list[Value], sums: list[list[Value]] = sums) -> None:
-            for x, cells in zip(xs, sums, strict=True):
-                factor = e.splat(e.load(F32, x, e.mul(row, 4)))
-                for vector, cell in zip(vectors, cells, strict=True):
-                    e.b.store(multiply_add(e, factor, vector, e.b.load(cell)), cell)
-
         cells = [
             (cell, out, 64 * column)
             for out, row in zip(outs, sums, strict=True)
@@ -60,28 +77,28 @@ def _tile(
         with e.b.if_then(e.test(add, "!=", 0)):
             for cell, out, offset in cells:
                 e.b.store(_reorder(e, form, e.load(FLOATS, out, offset), back=False), cell)
-        form.walk(Walk(e, panel, columns, ahead, consume))
+        form.walk(Walk(e, panel, columns, ahead, accumulator(e, xs, sums, multiply_add)))
         for cell, out, offset in cells:
             e.store(_reorder(e, form, e.b.load(cell), back=True), out, offset)
 
 
-def _emit_product(form: Format, e: Emitter, *args: Value) -> None:
+def _emit_product(tile: Callable[..., None], most: int, e: Emitter, *args: Value) -> None:
     x, x_stride, rows, out, out_stride, add = args[:6]
     b, panel = e.b, Panel(*args[6:])
     ahead, done = e.variable(panel.ahead), e.variable(I64(0))
-    with e.loop(b.udiv(e.add(rows, form.rows - 1), I64(form.rows))):
+    with e.loop(b.udiv(e.add(rows, most - 1), I64(most))):
         first = b.load(done)
         left = b.sub(rows, first)
         # The last two tiles share their rows evenly: a tile of one or two leaves the units idle.
-        count = b.select(e.test(left, "<", 2 * form.rows), b.lshr(left, I64(1)), I64(form.rows))
-        count = b.select(e.test(left, "<=", form.rows), left, count)
-        for size in range(1, form.rows + 1):
+        count = b.select(e.test(left, "<", 2 * most), b.lshr(left, I64(1)), I64(most))
+        count = b.select(e.test(left, "<=", most), left, count)
+        for size in range(1, most + 1):
             with b.if_then(e.test(count, "==", size)):
                 xs, outs = (
                     [e.add(base, e.mul(e.add(first, row), stride)) for row in range(size)]
                     for base, stride in ((x, x_stride), (out, out_stride))
                 )
-                _tile(e, form, panel, ahead, xs, outs, add)
+                tile(e, panel, ahead, xs, outs, add)
         b.store(e.add(first, count), done)
 
 
@@ -131,24 +148,34 @@ def _expansion(
     _body(out, address, stride, depth, scales, biases, group, ahead, pace)
 
 
-def _kernel(function: Callable[..., None], emit: Callable[..., None], form: Format) -> Kernel:
-    name = "_".join([emit.__name__, type(form).__name__, *map(str, vars(form).values())])
-    return Kernel(function, name, _body=instruction(NOTHING)(functools.partial(emit, form)))
+def _name(form: Format) -> str:
+    return "_".join([type(form).__name__, *map(str, vars(form).values())])
+
+
+def _expander(emit: Callable[..., None], form: Format) -> Kernel:
+    body = instruction(NOTHING)(functools.partial(emit, form))
+    return Kernel(_expansion, f"{emit.__name__}_{_name(form)}", _body=body)
+
+
+def product_of(name: str, tile: Callable[..., None], rows: int) -> Kernel:
+    """`(x, x_stride, rows, out, out_stride, add, *Panel)`, in tiles of up to `rows`."""
+    body = instruction(NOTHING)(functools.partial(_emit_product, tile, rows))
+    return Kernel(_product, name, _body=body)
 
 
 @functools.cache
 def multiplier(form: Format) -> Kernel:
-    """`(x, x_stride, rows, out, out_stride, add, *Panel)`: sets or adds to `out`."""
-    return _kernel(_product, _emit_product, form)
+    """Sets or adds to `out`."""
+    return product_of(_name(form), functools.partial(_tile, form), form.rows)
 
 
 @functools.cache
 def expander(form: Format) -> Kernel:
     """`(out, *Panel)`: decodes the panel into float32 rows of 64."""
-    return _kernel(_expansion, _emit_expansion, form)
+    return _expander(_emit_expansion, form)
 
 
 @functools.cache
 def pair_expander(form: Format) -> Kernel:
     """Like `expander`, for quantized weights, but into `Pairs`."""
-    return _kernel(_expansion, _emit_pairing, form)
+    return _expander(_emit_pairing, form)

@@ -97,9 +97,7 @@ def call(e: Emitter, address: Value, *args: Value) -> None:
 
 def _reduction(combine: Callable[[Emitter, Value, Value], Value]) -> Callable[..., Any]:
     def emit(e: Emitter, x: Value) -> Value:
-        for step in (8, 4, 2, 1):
-            x = combine(e, x, e.shuffle(x, x, [lane ^ step for lane in range(LANES)]))
-        return e.b.extract_element(x, I32(0))
+        return e.reduce(x, lambda a, b: combine(e, a, b))
 
     return instruction(FLOAT, VECTOR)(emit)
 
