@@ -30,9 +30,9 @@ def check(engine):
 
 
 def together(engine, calls):
-    """Run the calls so that the engine gets all their requests before its next step."""
+    """Run the calls so that the engine gets all their requests, in order, before its next step."""
     worker, arrived = engine._worker, threading.Semaphore(0)
-    submit, holding = worker.submit, threading.Event()
+    submit, holding, all_in = worker.submit, threading.Event(), threading.Event()
 
     def counted(request):
         submit(request)
@@ -40,14 +40,18 @@ def together(engine, calls):
 
     def hold(core):
         holding.set()
-        assert all(arrived.acquire(timeout=60) for _ in calls)
+        assert all_in.wait(timeout=60)
 
     worker.submit = counted
     try:
         with ThreadPoolExecutor(len(calls) + 1) as threads:
             gate = threads.submit(worker.call, hold)
             holding.wait()
-            futures = [threads.submit(call) for call in calls]
+            futures = []
+            for call in calls:
+                futures.append(threads.submit(call))
+                assert arrived.acquire(timeout=60)
+            all_in.set()
             gate.result()
             return [future.result() for future in futures]
     finally:
@@ -57,14 +61,14 @@ def together(engine, calls):
 def record_batches(engine):
     """A list that gains each step's (tokens already cached, tokens computed) pairs."""
     batches = []
-    runner = inside(engine, lambda core: core.runner)
-    run = runner.run
+    lookahead = inside(engine, lambda core: core.lookahead)
+    run = lookahead.run
 
-    def recorded(batch, use):
+    def recorded(batch, speakers):
         batches.append([(work.sequence.length, work.count) for work in batch])
-        return run(batch, use)
+        return run(batch, speakers)
 
-    runner.run = recorded
+    lookahead.run = recorded
     return batches
 
 

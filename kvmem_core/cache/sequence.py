@@ -131,15 +131,15 @@ class CachedSequence:
         if self._spec.state and self.state is None:
             self.state = self._writable(self._pages.states, STATE)
 
-    def slots(self, part: int) -> NDArray[np.int32]:
-        """The page table of a group, as a `Span` has it."""
+    def slots(self, part: int, start: int) -> NDArray[np.int32]:
+        """The page table of a group, as a `Span` from `start` has it."""
         if self._slots is None or self._moves != self._pages.moves:
             self._moves = self._pages.moves
             self._slots = [
                 np.array([~p.slot if p.pool is exact else p.slot for p in table], np.int32)
                 for table, exact in zip(self._tables, self._pages.exact, strict=True)
             ]
-        skipped = self._spec.groups[part].first_page(self.length) - self._first[part]
+        skipped = self._spec.groups[part].first_page(start) - self._first[part]
         return self._slots[part][skipped:]
 
     def advance(self, count: int) -> list[tuple[int, Page, Page]]:

@@ -14,6 +14,7 @@ from kvmem_core.chat.format import ChatFormat
 from kvmem_core.config import Config
 from kvmem_core.engine.fetcher import Fetcher
 from kvmem_core.engine.loader import Loader
+from kvmem_core.engine.lookahead import Lookahead
 from kvmem_core.engine.progress import Progress
 from kvmem_core.engine.request import Request
 from kvmem_core.engine.residents import Residents
@@ -25,7 +26,7 @@ from kvmem_core.engine.turns import TurnOrder
 from kvmem_core.errors import KVMemError, StorageError
 from kvmem_core.kernels import device
 from kvmem_core.model.model import Model
-from kvmem_core.model.sampling import Sample, sample
+from kvmem_core.model.sampling import Sample
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store import models
 from kvmem_core.store.store import Store
@@ -54,6 +55,8 @@ class Core:
             tag = models.find_tag(sql, self.record)
         budget = self.model.spare_memory if config.memory_budget is None else config.memory_budget
         self.runner = Runner(self.model.network(config.kv_bits), budget)
+        # The portable kernels update pools through MLX, which copies an array that is in use.
+        self.lookahead = Lookahead(self.runner, enabled=self.model.kernels == "cuda")
         self.pages = pages = self.runner.pages
         self.residents = Residents(pages, store, tag, config.share_prefixes)
         self.saver = Saver(pages, store, self.residents, self.record, post)
@@ -130,7 +133,7 @@ class Core:
         for pool in self.pages.pools:
             with contextlib.suppress(RuntimeError):  # the device may be what failed
                 pool.storage.resize(0)
-        del self.runner, self.model
+        del self.lookahead, self.runner, self.model
 
     def check(self) -> None:
         """Assert that every page is accounted for and the budget holds. For tests."""
@@ -160,16 +163,14 @@ class Core:
         self._start_flushes()
 
     def _run(self, batch: Batch) -> None:
-        work, speakers, masks = [], [], []
+        work, speakers = [], []
         try:
             for request, count in batch:
                 generation = request.generation if count == request.sequence.remaining else None
                 work.append(Work(request.sequence, count, int(bool(generation))))
                 if generation:
                     speakers.append((request, generation))
-                    masks.append(generation.constraint.mask() if generation.constraint else None)
-            samplers = [generation.sampler for _, generation in speakers]
-            samples = self.runner.run(work, lambda x, also: sample(x, samplers, masks, also))
+            samples = self.lookahead.run(work, [generation for _, generation in speakers])
         except Exception as error:  # noqa: BLE001  the engine must outlive any one request
             if len(batch) == 1:
                 self.fail(batch[0][0], error)
@@ -180,7 +181,7 @@ class Core:
         self.runner.advance(work)
         for request, count in batch:
             self._progress.advance(request, count)
-        for (request, _), result in zip(speakers, samples or (), strict=True):
+        for (request, _), result in zip(speakers, samples, strict=True):
             self._accept(request, result)
 
     def _accept(self, request: Request, result: Sample) -> None:

@@ -10,7 +10,6 @@ from kvmem_core.cache.keys import Chain, Tokens
 from kvmem_core.cache.sequence import CachedSequence, peak_bytes
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.engine.runner import Runner, Work
-from kvmem_core.kernels.base import Array
 from kvmem_core.model.model import Model
 from kvmem_core.model.probe import to_numpy
 from kvmem_core.model.sampling import log_softmax
@@ -42,11 +41,6 @@ def measure(model: Model, windows: Sequence[Tokens], bits: Sequence[int]) -> dic
 
 def _predictions(model: Model, tokens: Tokens, bits: int) -> Iterator[tuple[np.ndarray, Tokens]]:
     """One page at a time: a larger chunk reads its own keys exactly, and would hide the loss."""
-
-    def evaluate(logits: Array, also: list[Array]) -> np.ndarray:
-        mx.eval(also)
-        return log_softmax(to_numpy(logits))
-
     network = model.network(bits)
     runner = Runner(network, peak_bytes(network.spec, len(tokens), PAGE))
     sequence = CachedSequence(runner.pages, Chain(b"", tokens[:-1]))
@@ -54,7 +48,10 @@ def _predictions(model: Model, tokens: Tokens, bits: int) -> Iterator[tuple[np.n
         start = sequence.length
         work = [Work(sequence, count, max(0, min(count, start + count - len(tokens) // 2)))]
         runner.pages.provide(sequence.demand(count))
-        logprobs = runner.run(work, evaluate)
+        output = runner.begin(work)
+        mx.eval(output.pending)
+        logprobs = None if output.logits is None else log_softmax(to_numpy(output.logits))
+        runner.keep(output)
         runner.advance(work)
         if logprobs is not None:
             yield logprobs, tokens[start + 1 : start + count + 1][-len(logprobs) :]

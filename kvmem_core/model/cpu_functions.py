@@ -17,6 +17,7 @@ from mlx_lm.models import activations, base, gemma3_text
 from kvmem_core.kernels.base import Array
 from kvmem_core.kernels.cpu import elementwise
 from kvmem_core.kernels.cpu.host import HostArray, to_mlx
+from kvmem_core.kernels.cpu.symbols import Symbol
 
 Function = Callable[..., Any]
 
@@ -65,6 +66,8 @@ class _StandIn:
 
 
 def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    if isinstance(x, Symbol):
+        return x.split(indices_or_sections, axis)
     if not isinstance(x, HostArray):
         return list(mx.split(x, indices_or_sections, axis))
     return np.split(x, indices_or_sections, axis)

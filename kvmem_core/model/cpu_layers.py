@@ -12,6 +12,7 @@ from kvmem_core.kernels.base import Array
 from kvmem_core.kernels.cpu.host import FLOAT32, HostArray, to_floats, to_mlx
 from kvmem_core.kernels.cpu.matrix import Matrix
 from kvmem_core.kernels.cpu.memory import Arena
+from kvmem_core.kernels.cpu.symbols import Given
 
 _MOVED = ("weight", "scales", "biases")
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
@@ -76,7 +77,10 @@ class _Linear(_Moved):
 
 class _Embedding(_Moved):
     def __call__(self, x: Array) -> Array:
-        return self._weights.deliver(self._weights.matrices[0].look_up(np.asarray(x)))
+        matrix = self._weights.matrices[0]
+        if isinstance(x, Given):
+            return x.tape.fed((*x.shape, matrix.inputs), lambda step: matrix.look_up(x.read(step)))
+        return self._weights.deliver(matrix.look_up(np.asarray(x)))
 
     def as_linear(self, x: Array) -> Array:
         return self._weights.deliver(self._weights.matrices[0](x))

@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -62,7 +63,7 @@ class Model:
         """With empty pools of its own."""
         layout = self.layout(bits)
         kernels = [self._tuned_kernels(group) for group in layout.spec.groups]
-        return Network(self._module, self._head, layout, self.route, kernels)
+        return self._network(layout, kernels)
 
     def content_hash(self) -> str:
         """Covers the weights, the adapter, the config, the tokenizer and the codec."""
@@ -95,14 +96,20 @@ class Model:
             if mx.issubdtype(array.dtype, mx.floating):
                 sizes[dtype_name(array)] += array.size
         self._dtype = sizes.most_common(1)[0][0]
-        if self.kernels == "cuda" and "quantization" in settings:
-            _explain_first_start(self._memo, self.name)
         del weights  # the CPU layers replace them, and must not find them held here
-        self._accelerated = None
+        self._shortcuts: Callable[[bool], None] = lambda on: None
         if self.kernels == "cpu":
-            from kvmem_core.model.cpu import accelerate
+            from kvmem_core.model import cpu
 
-            self._accelerated = accelerate(module)
+            self._shortcuts = functools.partial(setattr, cpu.accelerate(module), "host_arrays")
+        elif self.kernels == "cuda":
+            from kvmem_core.kernels.cuda import driver
+            from kvmem_core.model import cuda
+
+            accelerated = cuda.accelerate(module, driver.current_device())
+            self._shortcuts = functools.partial(setattr, accelerated, "shortcuts")
+            if cuda.leaves_quantized_weights(module):
+                _explain_first_start(self._memo, self.name)
         seam.attach(module)
         self._head = Head(module)
         self._module = module
@@ -111,17 +118,17 @@ class Model:
         self._probe = Probe(self._module, self._settings.get("vocab_size") or len(self.tokenizer))
         self._latent = False
         failures = []
-        for route, latent, host_arrays in self._routes():
-            self.route, self._latent = route, latent
+        for route, latent, shortcuts in self._routes():
+            self.route, self._latent, self.shortcuts = route, latent, shortcuts
             layout = self.layout(self._config.kv_bits)
             kernels = [device.make_kernels(self.kernels, group) for group in layout.spec.groups]
             try:
-                self._bypass_mlx(host_arrays)
-                network = Network(self._module, self._head, layout, self.route, kernels)
+                self._shortcuts(shortcuts)
+                network = self._network(layout, kernels)
                 errors = self._probe.errors(network)
-                self._bypass_mlx(False)  # judging may run mlx-lm's own cache
+                self._shortcuts(False)  # judging may run mlx-lm's own cache
                 self._probe.judge(errors, {group.dtype for group in layout.spec.groups})
-                self._bypass_mlx(host_arrays)
+                self._shortcuts(shortcuts)
             except Exception as error:  # noqa: BLE001  a handle can break model code in any way
                 log.debug("%s failed the probe: %r", self.route, error)
                 failures.append(str(error).partition("\n")[0])
@@ -135,21 +142,25 @@ class Model:
             return
         raise UnsupportedModelError(f"with our cache, {failures[-1]}")
 
-    def _bypass_mlx(self, on: bool) -> None:
-        if self._accelerated:
-            self._accelerated.host_arrays = on
+    def _network(self, layout: Layout, kernels: list[GroupKernels]) -> Network:
+        taped = self.kernels == "cpu" and self.shortcuts
+        return Network(self._module, self._head, layout, self.route, kernels, taped)
 
     def _routes(self) -> Iterator[tuple[Route, bool, bool]]:
-        """Best first: a route, whether to read the caches as latent, whether to bypass MLX."""
+        """Best first: a route, whether to read the caches as latent, whether to take shortcuts.
+
+        Those are host arrays on a CPU, and our own weight products on CUDA.
+        """
         spec = self.layout(self._config.kv_bits).spec
-        if not spec.state:
-            if self._accelerated:
-                yield Route(), False, True
-            yield Route(), False, False
-        yield Route(mixed=False), False, False
+        routes = [] if spec.state else [(Route(), False)]
+        routes.append((Route(mixed=False), False))
         if spec.groups and all(group.kv_heads == 1 for group in spec.groups):
-            yield Route(paged_prefill=False, mixed=False), True, False
-        yield Route(paged_decode=False, paged_prefill=False, mixed=False), False, False
+            routes.append((Route(paged_prefill=False, mixed=False), True))
+        routes.append((Route(paged_decode=False, paged_prefill=False, mixed=False), False))
+        for route, latent in routes:
+            if self.kernels == "cuda" or (self.kernels == "cpu" and route.mixed):
+                yield route, latent, True
+            yield route, latent, False
 
     def _tuned_kernels(self, group: GroupSpec) -> GroupKernels:
         kernels = device.make_kernels(self.kernels, group)
@@ -190,7 +201,7 @@ def _context_length(settings: dict[str, Any]) -> int:
 def _explain_first_start(memo: Memo, name: str) -> None:
     def explain() -> str:
         log.warning(
-            "MLX compiles its kernels for quantized weights on first use, about a minute for "
+            "MLX compiles its kernels for these quantized weights on first use, over a minute for "
             "each shape. They are kept, so later starts are quick."
         )
         return "explained"

@@ -1,6 +1,7 @@
 """Running a model's own code over any mix of decodes and prefill chunks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
 from kvmem_core.cache.keys import Tokens
-from kvmem_core.kernels.base import Array, GroupKernels, Span
+from kvmem_core.kernels.base import Array, GroupKernels, Pass, Span
 from kvmem_core.model.layout import AttentionLayer, Layout, RecurrentLayer, dtype_name
 from kvmem_core.model.pacing import Pacer
 from kvmem_core.model.seam import DenseCache, PagedCache
@@ -75,27 +76,48 @@ class Head:
 
 class Network:
     def __init__(
-        self, model: Any, head: Head, layout: Layout, route: Route, kernels: Sequence[GroupKernels]
+        self,
+        model: Any,
+        head: Head,
+        layout: Layout,
+        route: Route,
+        kernels: Sequence[GroupKernels],
+        taped: bool,
     ) -> None:
         self._model = model
         self._head = head
         self._layout = layout
-        self._route = route
+        self.route = route
         self.spec = layout.spec
         self.kernels = kernels
         self.states = StateStorage(layout.spec.state)
+        self._replayer = None
+        if taped:
+            from kvmem_core.model.replay import Replayer  # which needs Numba
+
+            self._replayer = Replayer(kernels)
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """The logits are `[rows, vocabulary]`, in the order of the parts."""
         output = Output()
         logits = []
         for batch in self._batches(parts):
-            rows = self._pass(batch, output)
+            tokens = np.concatenate([part.tokens for part in batch])
+            slots = [part.state for part in batch if part.state is not None]
+            state = self.states.gather(slots) if slots and batch[0].start else None
+            rows = self._pass(batch, tokens, state, output)
             if any(part.logits for part in batch):
                 logits.append(rows)
         if logits:
             xp = np if isinstance(logits[0], np.ndarray) else mx
             output.logits = xp.concatenate(logits) if len(logits) > 1 else logits[0]
+        return output
+
+    def follow(self, before: Output, tokens: Array, parts: Sequence[Part]) -> Output:
+        """The decode after `before`, built while that runs. `tokens` stand in for the parts'."""
+        output = Output()
+        state = before.states[0][1] if before.states else None
+        output.logits = self._pass(parts, tokens, state, output)
         return output
 
     def keep(self, output: Output) -> None:
@@ -105,7 +127,7 @@ class Network:
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
         def joins(part: Part) -> bool:
             decode = len(part.tokens) == 1 and part.start > 0
-            return self._route.mixed or (self._route.paged_decode and decode)
+            return self.route.mixed or (self.route.paged_decode and decode)
 
         batches = [[parts[0]]]
         for part in parts[1:]:
@@ -115,46 +137,63 @@ class Network:
                 batches.append([part])
         return batches
 
-    def _pass(self, parts: list[Part], output: Output) -> Array:
-        tokens = np.concatenate([part.tokens for part in parts])
-        counts = [len(part.tokens) for part in parts]
-        if len(parts) == 1:
+    def _pass(
+        self, parts: Sequence[Part], tokens: Array, state: list[mx.array] | None, output: Output
+    ) -> Array:
+        steps = [k.begin([part.spans[g] for part in parts]) for g, k in enumerate(self.kernels)]
+        positions = np.concatenate([np.arange(p.start, p.start + len(p.tokens)) for p in parts])
+        ends = np.cumsum([len(part.tokens) for part in parts])
+        rows = [r for p, end in zip(parts, ends, strict=True) for r in range(end - p.logits, end)]
+        if self._replayer and len(parts) == len(tokens) == len(rows):
+            logits = self._replayer.decode(self._run, tokens, positions, steps)
+            if logits is not None:
+                return logits
+        # A decode's position is an array, or MLX would make one for each use of the number.
+        if len(parts) == 1 and (len(tokens) > 1 or not self.route.paged_decode):
             inputs, offset = mx.array(tokens[None]), parts[0].start
         else:
-            positions = [np.arange(p.start, p.start + len(p.tokens), dtype=np.int32) for p in parts]
-            inputs, offset = mx.array(tokens[:, None]), mx.array(np.concatenate(positions))
-        paged = self._route.paged_decode if inputs.shape[1] == 1 else self._route.paged_prefill
-        steps = [k.begin([part.spans[g] for part in parts]) for g, k in enumerate(self.kernels)]
-        slots = [part.state for part in parts if part.state is not None]
-        state = self.states.gather(slots) if slots and parts[0].start else None
+            inputs, offset = mx.array(tokens[:, None]), mx.array(positions.astype(np.int32))
         recurrent: list[ArraysCache] = []
-        pacer = Pacer(len(tokens))
 
-        def build(layer: AttentionLayer | RecurrentLayer) -> Any:
-            if isinstance(layer, AttentionLayer):
-                group = self.spec.groups[layer.group]
-                kind = PagedCache if paged else DenseCache
-                return kind(steps[layer.group], group, layer.layer, offset, pacer)
+        def resume(layer: RecurrentLayer) -> ArraysCache:
             cache = ArraysCache(len(layer.fields))
             if state:
                 cache.cache = [None if place is None else state[place] for place in layer.fields]
             recurrent.append(cache)
             return cache
 
-        ends = np.cumsum(counts)
-        rows = [r for p, end in zip(parts, ends, strict=True) for r in range(end - p.logits, end)]
         self._head.rows = np.array(rows or [0], np.int32) if len(rows) < len(tokens) else None
         try:
-            logits = self._head.pick(self._model(inputs, cache=self._layout.caches(build)))
+            logits = self._run(inputs, offset, steps, resume)
         finally:
             self._head.rows = None
         for step in steps:
             output.pending += step.pending()
-        if slots:
+        if slots := [part.state for part in parts if part.state is not None]:
             arrays = [array for cache in recurrent for array in cache.cache if array is not None]
             self._check_state(arrays, len(parts))
             output.states.append((slots, arrays))
             output.pending += arrays
+        return logits
+
+    def _run(
+        self,
+        inputs: Array,
+        offset: Any,
+        steps: Sequence[Pass],
+        resume: Callable[[RecurrentLayer], ArraysCache] | None = None,
+    ) -> Array:
+        paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
+        kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape))
+
+        def build(layer: AttentionLayer | RecurrentLayer) -> Any:
+            if isinstance(layer, RecurrentLayer):
+                assert resume
+                return resume(layer)
+            group = self.spec.groups[layer.group]
+            return kind(steps[layer.group], group, layer.layer, offset, pacer)
+
+        logits = self._head.pick(self._model(inputs, cache=self._layout.caches(build)))
         return logits.reshape(-1, logits.shape[-1])
 
     def _check_state(self, arrays: list[mx.array], batch: int) -> None:

@@ -23,11 +23,23 @@ class Sampler:
         self.greedy = options.temperature < _GREEDY_BELOW
         self.filters = not self.greedy and bool(options.top_k or options.top_p < 1)
         self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
+        self.penalises = bool(options.presence_penalty or options.frequency_penalty)
         self.counts: collections.Counter[int] = collections.Counter()
+        self._keys: list[np.ndarray] = []
+
+    def key(self, ahead: int) -> np.ndarray:
+        """MLX's random key for a coming token. It stays the same until that token is noted."""
+        while len(self._keys) <= ahead:
+            self._keys.append(self.random.integers(2**32, size=2, dtype=np.uint32))
+        return self._keys[ahead]
+
+    def note(self, token: int) -> None:
+        self.counts[token] += 1
+        del self._keys[:1]
 
     def bias(self, mask: np.ndarray | None, size: int) -> np.ndarray | None:
         presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
-        penalised = bool(self.counts and (presence or frequency))
+        penalised = self.penalises and bool(self.counts)
         if mask is None and not penalised:
             return None
         bias = np.zeros(size, np.float32)
@@ -42,38 +54,52 @@ class Sample(NamedTuple):
     logprob: TokenLogprob | None
 
 
-def sample(
-    logits: Array,
-    samplers: Sequence[Sampler],
-    masks: Sequence[np.ndarray | None],
-    also: list[Array],
-) -> list[Sample]:
-    """`also` is evaluated in the same trip to the device."""
-    # The same code runs in NumPy on a CPU, where MLX's sort and reductions are slow.
-    xp: Any = np if device.kind() == "cpu" else mx
-    raw = to_numpy(logits) if xp is np else logits.astype(mx.float32)
-    scores, size = raw, raw.shape[-1]
-    biases = [sampler.bias(mask, size) for sampler, mask in zip(samplers, masks, strict=True)]
-    if any(bias is not None for bias in biases):
-        rows = [np.zeros(size, np.float32) if bias is None else bias for bias in biases]
-        scores = scores + xp.array(np.stack(rows))
-    with np.errstate(invalid="ignore", over="ignore"):
-        if not all(sampler.greedy for sampler in samplers):
-            scores = _perturbed(xp, scores, samplers)
-        tokens, total = xp.argmax(scores, axis=-1), xp.sum(xp.maximum(raw, -1e30) * 1e-6, axis=-1)
-    mx.eval(also if xp is np else [tokens, total, *also])
-    samples = []
-    for row, (sampler, token, check) in enumerate(
-        zip(samplers, tokens.tolist(), total.tolist(), strict=True)
-    ):
-        sampler.counts[token] += 1
-        top, finite = sampler.options.top_logprobs, math.isfinite(check)
-        logprob = _logprob(np.asarray(raw[row]), token, top) if top is not None and finite else None
-        samples.append(Sample(token, finite, logprob))
-    return samples
+class Draw:
+    """A token for each row of logits. On a GPU it is lazy, and may be dropped without a trace.
+
+    `ahead` counts the draws of these samplers that come before it, and are not yet taken.
+    """
+
+    def __init__(
+        self,
+        logits: Array,
+        samplers: Sequence[Sampler],
+        masks: Sequence[np.ndarray | None],
+        ahead: int = 0,
+    ) -> None:
+        # The same code runs in NumPy on a CPU, where MLX's sort and reductions are slow.
+        xp: Any = np if device.kind() == "cpu" else mx
+        self._samplers = samplers
+        self._raw = scores = to_numpy(logits) if xp is np else logits.astype(mx.float32)
+        size = scores.shape[-1]
+        biases = [sampler.bias(mask, size) for sampler, mask in zip(samplers, masks, strict=True)]
+        if any(bias is not None for bias in biases):
+            rows = [np.zeros(size, np.float32) if bias is None else bias for bias in biases]
+            scores = scores + xp.array(np.stack(rows))
+        with np.errstate(invalid="ignore", over="ignore"):
+            if not all(sampler.greedy for sampler in samplers):
+                scores = _perturbed(xp, scores, samplers, ahead)
+            self._tokens = xp.argmax(scores, axis=-1)
+            self._total = xp.sum(xp.maximum(self._raw, -1e30) * 1e-6, axis=-1)
+        # For the next step. It is a copy, since MLX moves an array that the host reads.
+        self.inputs = self._tokens.astype(xp.int32)
+        self.pending: list[Array] = [] if xp is np else [self._tokens, self.inputs, self._total]
+
+    def take(self) -> list[Sample]:
+        samples = []
+        for row, (sampler, token, check) in enumerate(
+            zip(self._samplers, self._tokens.tolist(), self._total.tolist(), strict=True)
+        ):
+            sampler.note(token)
+            top, finite = sampler.options.top_logprobs, math.isfinite(check)
+            logprob = None
+            if top is not None and finite:
+                logprob = _logprob(np.asarray(self._raw[row]), token, top)
+            samples.append(Sample(token, finite, logprob))
+        return samples
 
 
-def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler]) -> Array:
+def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler], ahead: int) -> Array:
     """Scores whose maximum is a sample. Gumbel noise lets rounding change only a near tie."""
 
     def column(values: list[Any], dtype: type = np.float32) -> Array:
@@ -95,9 +121,7 @@ def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler]) -> Array:
     if xp is np:
         uniform = np.stack([s.random.random(size, np.float32) for s in samplers])
     else:
-        keys = mx.array(
-            np.stack([s.random.integers(2**32, size=2, dtype=np.uint32) for s in samplers])
-        )
+        keys = mx.array(np.stack([sampler.key(ahead) for sampler in samplers]))
         uniform = mx.vmap(lambda key: mx.random.uniform(shape=(size,), key=key))(keys)
     noise = -xp.log(-xp.log(xp.maximum(uniform, 1e-20)))
     noise = noise * column([not sampler.greedy for sampler in samplers])

@@ -16,7 +16,7 @@ def library(request, monkeypatch):
 
 def draw(samplers, mask=None, logits=None):
     rows = np.tile(np.log(CHANCES) if logits is None else logits, (len(samplers), 1))
-    return sampling.sample(mx.array(rows), samplers, [mask] * len(samplers), [])
+    return sampling.Draw(mx.array(rows), samplers, [mask] * len(samplers)).take()
 
 
 @pytest.mark.parametrize(

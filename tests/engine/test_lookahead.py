@@ -1,0 +1,94 @@
+"""Decodes that are queued ahead of their tokens give what they would have given in turn."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kvmem import Engine
+from kvmem_core.model import sampling
+from tests.helpers import KERNELS, check, follow_up, inside, together
+from tests.tiny import ask, conversation, distributions, text
+
+# Without a GPU, the portable kernels stand in: they are lazy too.
+KERNEL, DTYPE = ("cuda", "float16") if "cuda" in KERNELS else ("portable", "float32")
+PROMPTS = [conversation(text(60 + 13 * n, n), "go on") for n in range(3)]
+
+
+@pytest.fixture(autouse=True)
+def sample_in_mlx(monkeypatch):
+    monkeypatch.setattr(sampling, "device", SimpleNamespace(kind=lambda: "cuda"))
+
+
+def started(folder, ahead):
+    """An engine, and a list that gains an item for each step that it builds ahead."""
+    engine, guesses = Engine(folder, disk_budget=0, kernels=KERNEL), []
+    lookahead, runner = inside(engine, lambda core: (core.lookahead, core.runner))
+    lookahead.enabled, follow = ahead, runner.follow
+    runner.follow = lambda *args: guesses.append(None) or follow(*args)
+    return engine, guesses
+
+
+def assert_same(replies, expected):
+    for reply, other in zip(replies, expected, strict=True):
+        assert reply.text == other.text
+        np.testing.assert_array_equal(distributions(reply), distributions(other))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "deepseek_v3", "qwen3_5"])
+def test_replies_and_the_next_turn_are_the_same(tiny, architecture):
+    """One reply crosses a page, and one stops unforeseen, with a step queued behind it."""
+
+    def talk(ahead):
+        engine, guesses = started(tiny(architecture, dtype=DTYPE), ahead)
+        with engine:
+            say = functools.partial(ask, engine, temperature=1, seed=5)
+            stop = say(PROMPTS[2], max_tokens=12, namespace="trial").text[-2:]
+            assert bool(guesses) == ahead
+            guesses.clear()
+            replies = together(
+                engine,
+                [
+                    functools.partial(say, PROMPTS[0], agent="a", max_tokens=40),
+                    functools.partial(say, PROMPTS[1], agent="b", max_tokens=6, temperature=0),
+                    functools.partial(say, PROMPTS[2], agent="c", max_tokens=40, stop=stop),
+                ],
+            )
+            assert replies[2].finish_reason == "stop"
+            assert len(guesses) > 30 if ahead else not guesses
+            engine.flush()
+            replies.append(say(follow_up(PROMPTS[2], replies[2], "and?"), agent="c"))
+            assert replies[-1].usage.cached_tokens >= replies[2].usage.prompt_tokens
+            check(engine)
+            return replies
+
+    assert_same(talk(ahead=True), talk(ahead=False))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"presence_penalty": 1.0}, {"response_format": {"type": "json_object"}}],
+    ids=["penalty", "grammar"],
+)
+def test_a_step_that_needs_the_token_before_waits_for_it(tiny, options):
+    engine, guesses = started(tiny(dtype=DTYPE), ahead=True)
+    with engine:
+        assert ask(engine, PROMPTS[0], max_tokens=8, **options).usage.completion_tokens > 2
+        assert not guesses
+
+
+def test_a_guess_that_fails_costs_nothing(tiny):
+    def broken(*args):
+        follow(*args)
+        raise RuntimeError("out of luck")
+
+    engine, guesses = started(tiny(dtype=DTYPE), ahead=True)
+    with engine:
+        say = functools.partial(ask, engine, PROMPTS[0], max_tokens=8, temperature=1, seed=1)
+        expected = say(namespace="other")
+        runner = inside(engine, lambda core: core.runner)
+        follow, runner.follow = runner.follow, broken
+        guesses.clear()
+        assert_same([say()], [expected])
+        assert guesses
