@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Prompts, arguments, publish, summary, turn
-from benchmarks.inside import Steps, never_stop
+from benchmarks.inside import Steps, keep_models_loaded, never_stop
 from kvmem import Engine
 
 AGENTS = list(map(str, range(6)))
@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     prompts = Prompts(args.model, args.text)
+    keep_models_loaded()
     with Engine(args.model, disk_budget=0, kv_bits=16) as engine:
         engine.chat(prompts.briefing(args.tokens), max_tokens=2)  # compiles kernels
         budget = engine._worker.open_core().peak_bytes(2 * args.tokens + 256)  # one, at 16 bits

@@ -44,10 +44,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def write(config: dict[str, Any], folder: Path, tokenizer: str, bits: int | None = None) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in locate(tokenizer).glob("tokenizer*.json"):
-        shutil.copyfile(path, folder / path.name)
+def build(config: dict[str, Any], bits: int | None) -> tuple[Any, dict[str, Any]]:
     model_class, args_class = utils._get_classes(config)
     mx.set_cache_limit(1 << 30)
     mx.random.seed(0)
@@ -55,10 +52,17 @@ def write(config: dict[str, Any], folder: Path, tokenizer: str, bits: int | None
     model.set_dtype(mx.bfloat16)
     if bits:
         model, config = utils.quantize_model(model, config, 64, bits)
-    weights = dict(tree_flatten(model.parameters()))
-    for weight in weights.values():
+    for _, weight in tree_flatten(model.parameters()):
         mx.eval(weight)  # one at a time, since each is drawn in float32
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return model, config
+
+
+def write(config: dict[str, Any], folder: Path, tokenizer: str, bits: int | None = None) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in locate(tokenizer).glob("tokenizer*.json"):
+        shutil.copyfile(path, folder / path.name)
+    model, config = build(config, bits)
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
     (folder / "config.json").write_text(json.dumps(config))
 
 

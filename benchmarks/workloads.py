@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.common import Prompts, arguments, publish, summary, turn
-from benchmarks.inside import Steps, never_stop, reuse_nothing
+from benchmarks.inside import Steps, keep_models_loaded, never_stop, reuse_nothing
 from kvmem import Engine
 
 os.environ.update(
@@ -119,6 +119,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     prompts = Prompts(args.model, args.text)
+    keep_models_loaded()
     results, rows = {}, []
     for job in args.jobs:
         rows.append({"": job})
