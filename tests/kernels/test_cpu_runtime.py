@@ -74,7 +74,7 @@ def test_a_process_with_more_threads_than_cores_forks_and_exits():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_a_processor_with_no_vector_extensions():
-    chosen = "(ragged and spec3) or (sealed and spec1) or (products and dtype6)"
+    chosen = "(ragged and spec3) or (sealed and spec1) or (products and 4-128-65-896)"
     files = [str(HERE / f"test_cpu_{name}.py") for name in ("attention", "operations")]
     output = python("-m", "pytest", "-q", "-k", chosen, *files, NUMBA_CPU_NAME="generic")
     assert "3 passed" in output
