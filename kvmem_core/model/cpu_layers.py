@@ -1,6 +1,5 @@
 """Layers whose weights have moved into the CPU kernels' panels."""
 
-import functools
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +12,7 @@ from kvmem_core.kernels.cpu.host import FLOAT32, HostArray, to_floats, to_mlx
 from kvmem_core.kernels.cpu.matrix import Matrix
 from kvmem_core.kernels.cpu.memory import Arena
 from kvmem_core.kernels.cpu.symbols import Given
+from kvmem_core.model.rebind import mix_in
 
 _MOVED = ("weight", "scales", "biases")
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
@@ -117,7 +117,7 @@ def move_weights(module: Any, arena: Arena) -> Weights | None:
     if type(module) not in _STAND_INS or not _is_covered(module):
         return None
     weights = Weights(module, arena)
-    module.__class__ = _subclass(module.__class__)
+    mix_in(module, _STAND_INS[type(module)])
     vars(module)["_weights"] = weights
     for name in weights.names:
         del module[name]
@@ -132,8 +132,3 @@ def _is_covered(module: Any) -> bool:
         return weight.dtype in _FLOATS and weight.shape[-1] * weight.dtype.size % 4 == 0
     affine = module.mode == "affine" and module.bits in (4, 8)
     return affine and module.scales.dtype in _FLOATS and module.biases.dtype == module.scales.dtype
-
-
-@functools.cache
-def _subclass(base: type) -> type:
-    return type(base.__name__, (_STAND_INS[base], base), {})

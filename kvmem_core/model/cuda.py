@@ -5,7 +5,6 @@ for them is slower, and takes over a minute to compile.
 """
 
 import collections
-import functools
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +12,7 @@ import mlx.nn as nn
 
 from kvmem_core.kernels.cuda.driver import Device
 from kvmem_core.kernels.cuda.linear import Format, Products
+from kvmem_core.model.rebind import mix_in
 
 # Layers of one module with these names usually get the same input.
 _SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
@@ -89,7 +89,7 @@ def accelerate(model: Any, device: Device) -> Accelerated:
         for form, members in alike.items():
             siblings = _Siblings(Products(device, form, list(map(_arrays, members))), switch)
             for place, module in enumerate(members):
-                module.__class__ = _subclass(module.__class__)
+                mix_in(module, _STAND_INS[type(module)])
                 vars(module).update(_siblings=siblings, _place=place)
     return switch
 
@@ -117,8 +117,3 @@ def _arrays(module: Any) -> list[mx.array]:
         module[name] = mx.contiguous(module[name])  # or a view would be copied at each use
     mx.eval(arrays := [module[name] for name in names])
     return arrays
-
-
-@functools.cache
-def _subclass(base: type) -> type:
-    return type(base.__name__, (_STAND_INS[base], base), {})

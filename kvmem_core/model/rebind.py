@@ -14,6 +14,16 @@ def rebind(module: Any, **names: Any) -> None:
     module.__class__ = _subclass(module.__class__, tuple(names.items()))
 
 
+def mix_in(module: Any, methods: type) -> None:
+    """Give this module a generated subclass in which `methods` come before its own."""
+    module.__class__ = _mixed(module.__class__, methods)
+
+
+@functools.cache
+def _mixed(base: type, methods: type) -> type:
+    return type(base.__name__, (methods, base), {})
+
+
 @functools.cache
 def _subclass(base: type, names: tuple[tuple[str, Any], ...]) -> type:
     methods: dict[str, Any] = {}
