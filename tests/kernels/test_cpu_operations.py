@@ -21,6 +21,18 @@ def normal(*shape):
     return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32))
 
 
+def random_matrix(dtype, bits, group, outputs, inputs):
+    """With the values that it stands for, and the arrays that it was made from."""
+    arrays = [normal(outputs, inputs).astype(dtype)]
+    weights = np.array(arrays[0].astype(mx.float32))
+    if bits:
+        codes, *factors = arrays = mx.quantize(arrays[0], group, bits)
+        weights = np.array(
+            mx.dequantize(codes, *(f.astype(mx.float32) for f in factors), group, bits)
+        )
+    return Matrix(Arena(), *arrays, bits=bits), weights, arrays
+
+
 @pytest.mark.parametrize(
     "dtype, bits, group, outputs, inputs",
     [
@@ -37,14 +49,7 @@ def normal(*shape):
     ],
 )
 def test_products_and_rows(dtype, bits, group, outputs, inputs):
-    arrays = [normal(outputs, inputs).astype(dtype)]
-    weights = np.array(arrays[0].astype(mx.float32))
-    if bits:
-        codes, *factors = arrays = mx.quantize(arrays[0], group, bits)
-        weights = np.array(
-            mx.dequantize(codes, *(f.astype(mx.float32) for f in factors), group, bits)
-        )
-    matrix = Matrix(Arena(), *arrays, bits=bits)
+    matrix, weights, arrays = random_matrix(dtype, bits, group, outputs, inputs)
     for rows in [*range(14), 17, 25, 200]:
         x = np.array(normal(1, rows, inputs))[0]
         pairs = rows >= {0: 0, 4: product.CODED_ROWS + 1, 8: product.DOT_ROWS}[bits]
@@ -64,9 +69,7 @@ def test_products_and_rows(dtype, bits, group, outputs, inputs):
 
 
 def four_bits(outputs, inputs):
-    arrays = mx.quantize(normal(outputs, inputs).astype(mx.bfloat16), 64, 4)
-    weights = mx.dequantize(arrays[0], *(f.astype(mx.float32) for f in arrays[1:]), 64, 4)
-    return Matrix(Arena(), *arrays, bits=4), np.array(weights, np.float64)
+    return random_matrix(mx.bfloat16, 4, 64, outputs, inputs)[:2]
 
 
 def test_4_bit_products_take_inputs_of_any_size():
