@@ -143,8 +143,15 @@ class Model:
         raise UnsupportedModelError(f"with our cache, {failures[-1]}")
 
     def _network(self, layout: Layout, kernels: list[GroupKernels]) -> Network:
-        taped = self.kernels == "cpu" and self.shortcuts
-        return Network(self._module, self._head, layout, self.route, kernels, taped)
+        return Network(
+            self._module,
+            self._head,
+            layout,
+            self.route,
+            kernels,
+            taped=self.kernels == "cpu" and self.shortcuts,
+            starts_early=self.kernels == "cuda",
+        )
 
     def _routes(self) -> Iterator[tuple[Route, bool, bool]]:
         """Best first: a route, whether to read the caches as latent, whether to take shortcuts.

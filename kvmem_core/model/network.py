@@ -82,7 +82,9 @@ class Network:
         layout: Layout,
         route: Route,
         kernels: Sequence[GroupKernels],
+        *,
         taped: bool,
+        starts_early: bool,
     ) -> None:
         self._model = model
         self._head = head
@@ -91,6 +93,7 @@ class Network:
         self.spec = layout.spec
         self.kernels = kernels
         self.states = StateStorage(layout.spec.state)
+        self.starts_early = starts_early
         self._replayer = None
         if taped:
             from kvmem_core.model.replay import Replayer  # which needs Numba
@@ -105,7 +108,7 @@ class Network:
             tokens = np.concatenate([part.tokens for part in batch])
             slots = [part.state for part in batch if part.state is not None]
             state = self.states.gather(slots) if slots and batch[0].start else None
-            rows = self._pass(batch, tokens, state, output)
+            rows = self._pass(batch, tokens, state, output, self.starts_early)
             if any(part.logits for part in batch):
                 logits.append(rows)
         if logits:
@@ -117,7 +120,7 @@ class Network:
         """The decode after `before`, built while that runs. `tokens` stand in for the parts'."""
         output = Output()
         state = before.states[0][1] if before.states else None
-        output.logits = self._pass(parts, tokens, state, output)
+        output.logits = self._pass(parts, tokens, state, output, early=False)  # the device is busy
         return output
 
     def keep(self, output: Output) -> None:
@@ -138,7 +141,12 @@ class Network:
         return batches
 
     def _pass(
-        self, parts: Sequence[Part], tokens: Array, state: list[mx.array] | None, output: Output
+        self,
+        parts: Sequence[Part],
+        tokens: Array,
+        state: list[mx.array] | None,
+        output: Output,
+        early: bool,
     ) -> Array:
         steps = [k.begin([part.spans[g] for part in parts]) for g, k in enumerate(self.kernels)]
         positions = np.concatenate([np.arange(p.start, p.start + len(p.tokens)) for p in parts])
@@ -164,7 +172,7 @@ class Network:
 
         self._head.rows = np.array(rows or [0], np.int32) if len(rows) < len(tokens) else None
         try:
-            logits = self._run(inputs, offset, steps, resume)
+            logits = self._run(inputs, offset, steps, resume, early)
         finally:
             self._head.rows = None
         for step in steps:
@@ -182,9 +190,10 @@ class Network:
         offset: Any,
         steps: Sequence[Pass],
         resume: Callable[[RecurrentLayer], ArraysCache] | None = None,
+        early: bool = False,
     ) -> Array:
         paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
-        kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape))
+        kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape), early)
 
         def build(layer: AttentionLayer | RecurrentLayer) -> Any:
             if isinstance(layer, RecurrentLayer):

@@ -1,7 +1,7 @@
-"""Keeping the host from running far ahead of the device in a long pass.
+"""When the layers of a pass go to the device. Left alone, MLX sends none until all are built.
 
-MLX allocates an operation's result when it queues it, and frees the inputs when it has run. Left
-alone it queues a dozen layers, whose activations come to gigabytes.
+In a short pass the device would idle meanwhile. In a long one MLX would then queue a dozen layers,
+and since it allocates a result when it queues the operation, their activations come to gigabytes.
 """
 
 import mlx.core as mx
@@ -9,18 +9,25 @@ import mlx.core as mx
 from kvmem_core.kernels.base import Array
 
 _LONG_PASS_TOKENS = 256  # in a shorter one the device would wait for the host
+_LAYERS_AT_ONCE = 4  # of a short pass. On an H100, 2 gained no more and 8 gained less.
 
 
 class Pacer:
-    """For one pass. A whole layer stays queued, so the device has work while the host builds."""
+    """For one pass. `early` says whether a short one should start before it is fully built."""
 
-    def __init__(self, tokens: int) -> None:
-        self._paces = tokens >= _LONG_PASS_TOKENS
+    def __init__(self, tokens: int, early: bool) -> None:
+        self._long, self._early = tokens >= _LONG_PASS_TOKENS, early
+        self._layers = 0
         self._previous: mx.array | None = None
 
     def reached(self, attended: Array) -> None:
-        if self._paces and isinstance(attended, mx.array):
+        if not isinstance(attended, mx.array):
+            return
+        self._layers += 1
+        if self._long:  # a whole layer stays queued, so the device has work while the host builds
             mx.async_eval(attended)
             if self._previous is not None:
                 mx.eval(self._previous)
             self._previous = attended
+        elif self._early and self._layers % _LAYERS_AT_ONCE == 0:
+            mx.async_eval(attended)
