@@ -7,7 +7,6 @@ writes only past the end of each open page, and is dropped if the batch turns ou
 
 import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -18,44 +17,31 @@ from kvmem_core.model.network import Output
 from kvmem_core.model.sampling import Draw, Sample
 
 
-class _Step(NamedTuple):
-    output: Output
-    draw: Draw | None
-
-    @property
-    def pending(self) -> list[mx.array]:
-        return [*(self.draw.pending if self.draw else ()), *self.output.pending]
-
-
 class Lookahead:
     def __init__(self, runner: Runner, enabled: bool) -> None:
         self._runner = runner
         self.enabled = enabled
-        self._guess: tuple[list[tuple[CachedSequence, int, int]], _Step] | None = None
+        self._guess: tuple[list[tuple[CachedSequence, int, int]], Output] | None = None
 
     def run(self, batch: Sequence[Work], speakers: Sequence[Generation]) -> list[Sample]:
         """A sample for each speaker: those of the batch that want logits. May be retried."""
         guess, self._guess = self._guess, None
-        samplers = [speaker.sampler for speaker in speakers]
-        if guess and guess[0] == _places(batch, 0):
-            step = guess[1]
-        else:
-            masks = [s.constraint.mask() if s.constraint else None for s in speakers]
-            output = self._runner.begin(batch)
-            step = _Step(output, Draw(output.logits, samplers, masks) if speakers else None)
-        guess = None
-        if step.draw and self._repeats(batch, speakers):
-            mx.async_eval(step.pending)
+        guessed = guess[1] if guess and guess[0] == _places(batch, 0) else None
+        output, guess = guessed or self._runner.begin(batch), None
+        # Masks and penalties need the token before, so a draw is never part of a guess.
+        masks = [s.constraint.mask() if s.constraint else None for s in speakers]
+        draw = Draw(output.logits, [s.sampler for s in speakers], masks) if speakers else None
+        pending = [*(draw.pending if draw else ()), *output.pending]
+        if draw and self._repeats(batch, speakers):
+            mx.async_eval(pending)
             # Should it fail, the step is run again in its turn, and the failure is judged there.
             with contextlib.suppress(Exception):
-                output = self._runner.follow(batch, step.output, step.draw.inputs)
-                draw = Draw(output.logits, samplers, [None] * len(samplers), ahead=1)
-                following = _Step(output, draw)
-                mx.async_eval(following.pending)
+                following = self._runner.follow(batch, output, draw.inputs)
+                mx.async_eval(following.logits, following.pending)
                 guess = _places(batch, 1), following
-        mx.eval(step.pending)
-        samples = step.draw.take() if step.draw else []
-        self._runner.keep(step.output)
+        mx.eval(pending)
+        samples = draw.take() if draw else []
+        self._runner.keep(output)
         self._guess = guess
         return samples
 
@@ -64,9 +50,8 @@ class Lookahead:
             self.enabled
             and len(speakers) == len(batch)
             and self._runner.can_follow(batch)
-            # A first token must not wait for this, and masks and penalties need the token before.
+            # A first token must not wait for this.
             and all(0 < s.count < s.max_tokens - 1 for s in speakers)
-            and not any(s.constraint or s.sampler.penalises for s in speakers)
         )
 
 

@@ -25,17 +25,17 @@ class Sampler:
         self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
         self.penalises = bool(options.presence_penalty or options.frequency_penalty)
         self.counts: collections.Counter[int] = collections.Counter()
-        self._keys: list[np.ndarray] = []
+        self._key: np.ndarray | None = None
 
-    def key(self, ahead: int) -> np.ndarray:
-        """MLX's random key for a coming token. It stays the same until that token is noted."""
-        while len(self._keys) <= ahead:
-            self._keys.append(self.random.integers(2**32, size=2, dtype=np.uint32))
-        return self._keys[ahead]
+    def key(self) -> np.ndarray:
+        """MLX's random key for the next token. It stays the same until that token is noted."""
+        if self._key is None:
+            self._key = self.random.integers(2**32, size=2, dtype=np.uint32)
+        return self._key
 
     def note(self, token: int) -> None:
         self.counts[token] += 1
-        del self._keys[:1]
+        self._key = None
 
     def bias(self, mask: np.ndarray | None, size: int) -> np.ndarray | None:
         presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
@@ -55,17 +55,10 @@ class Sample(NamedTuple):
 
 
 class Draw:
-    """A token for each row of logits. On a GPU it is lazy, and may be dropped without a trace.
-
-    `ahead` counts the draws of these samplers that come before it, and are not yet taken.
-    """
+    """A token for each row of logits. On a GPU it is lazy, and may be dropped without a trace."""
 
     def __init__(
-        self,
-        logits: Array,
-        samplers: Sequence[Sampler],
-        masks: Sequence[np.ndarray | None],
-        ahead: int = 0,
+        self, logits: Array, samplers: Sequence[Sampler], masks: Sequence[np.ndarray | None]
     ) -> None:
         # The same code runs in NumPy on a CPU, where MLX's sort and reductions are slow.
         xp: Any = np if device.kind() == "cpu" else mx
@@ -78,7 +71,7 @@ class Draw:
             scores = scores + xp.array(np.stack(rows))
         with np.errstate(invalid="ignore", over="ignore"):
             if not all(sampler.greedy for sampler in samplers):
-                scores = _perturbed(xp, scores, samplers, ahead)
+                scores = _perturbed(xp, scores, samplers)
             self._tokens = xp.argmax(scores, axis=-1)
             self._total = xp.sum(xp.maximum(self._raw, -1e30) * 1e-6, axis=-1)
         # For the next step. It is a copy, since MLX moves an array that the host reads.
@@ -99,7 +92,7 @@ class Draw:
         return samples
 
 
-def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler], ahead: int) -> Array:
+def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler]) -> Array:
     """Scores whose maximum is a sample. Gumbel noise lets rounding change only a near tie."""
 
     def column(values: list[Any], dtype: type = np.float32) -> Array:
@@ -121,7 +114,7 @@ def _perturbed(xp: Any, scores: Array, samplers: Sequence[Sampler], ahead: int) 
     if xp is np:
         uniform = np.stack([s.random.random(size, np.float32) for s in samplers])
     else:
-        keys = mx.array(np.stack([sampler.key(ahead) for sampler in samplers]))
+        keys = mx.array(np.stack([sampler.key() for sampler in samplers]))
         uniform = mx.vmap(lambda key: mx.random.uniform(shape=(size,), key=key))(keys)
     noise = -xp.log(-xp.log(xp.maximum(uniform, 1e-20)))
     noise = noise * column([not sampler.greedy for sampler in samplers])

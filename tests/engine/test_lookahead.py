@@ -1,19 +1,22 @@
-"""Decodes that are queued ahead of their tokens give what they would have given in turn."""
+"""Steps that are queued ahead of time give what they would have given in turn."""
 
 import functools
 from types import SimpleNamespace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from kvmem import Engine
-from kvmem_core.model import sampling
+from kvmem_core.model import pacing, sampling
 from tests.helpers import KERNELS, check, follow_up, inside, together
 from tests.tiny import ask, conversation, distributions, text
 
 # Without a GPU, the portable kernels stand in: they are lazy too.
 KERNEL, DTYPE = ("cuda", "float16") if "cuda" in KERNELS else ("portable", "float32")
 PROMPTS = [conversation(text(60 + 13 * n, n), "go on") for n in range(3)]
+WORDS = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 4}
+LIST_OF_WORDS = {"type": "json_schema", "json_schema": {"name": "words", "schema": WORDS}}
 
 
 @pytest.fixture(autouse=True)
@@ -68,14 +71,41 @@ def test_replies_and_the_next_turn_are_the_same(tiny, architecture):
 
 @pytest.mark.parametrize(
     "options",
-    [{"presence_penalty": 1.0}, {"response_format": {"type": "json_object"}}],
+    [{"presence_penalty": 1.0}, {"response_format": LIST_OF_WORDS}],
     ids=["penalty", "grammar"],
 )
-def test_a_step_that_needs_the_token_before_waits_for_it(tiny, options):
-    engine, guesses = started(tiny(dtype=DTYPE), ahead=True)
-    with engine:
-        assert ask(engine, PROMPTS[0], max_tokens=8, **options).usage.completion_tokens > 2
-        assert not guesses
+def test_a_draw_that_needs_the_token_before_gets_it(tiny, options):
+    def replies(ahead):
+        engine, guesses = started(tiny(dtype=DTYPE), ahead)
+        with engine:
+            say = functools.partial(ask, engine, PROMPTS[0], max_tokens=32)
+            shaped = say(**options)
+            assert len(guesses) > 8 if ahead else not guesses
+            assert shaped.text != say().text
+            return [shaped]
+
+    assert_same(replies(ahead=True), replies(ahead=False))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "deepseek_v3", "qwen3_5"])
+def test_a_pass_that_starts_before_it_is_built_gives_the_same(tiny, monkeypatch, architecture):
+    """A tiny model has too few layers to start early unless each layer is sent."""
+    monkeypatch.setattr(pacing, "_LAYERS_AT_ONCE", 1)
+    sent, send = [], mx.async_eval
+    watched = SimpleNamespace(array=mx.array, async_eval=lambda x: sent.append(None) or send(x))
+    monkeypatch.setattr(pacing, "mx", watched)
+
+    def replies(early):
+        engine, _ = started(tiny(architecture, dtype=DTYPE), ahead=True)
+        with engine:
+            inside(engine, lambda core: core.runner._network).starts_early = early
+            sent.clear()
+            first = ask(engine, PROMPTS[0], agent="a")
+            second = ask(engine, follow_up(PROMPTS[0], first, "and?"), agent="a")
+            assert bool(sent) == early
+            return [first, second]
+
+    assert_same(replies(early=True), replies(early=False))
 
 
 def test_a_guess_that_fails_costs_nothing(tiny):
