@@ -26,8 +26,8 @@ class Lookahead:
     def run(self, batch: Sequence[Work], speakers: Sequence[Generation]) -> list[Sample]:
         """A sample for each speaker: those of the batch that want logits. May be retried."""
         guess, self._guess = self._guess, None
-        guessed = guess[1] if guess and guess[0] == _places(batch, 0) else None
-        output, guess = guessed or self._runner.begin(batch), None
+        output = guess[1] if guess and guess[0] == _places(batch, 0) else self._runner.begin(batch)
+        guess = None
         # Masks and penalties need the token before, so a draw is never part of a guess.
         masks = [s.constraint.mask() if s.constraint else None for s in speakers]
         draw = Draw(output.logits, [s.sampler for s in speakers], masks) if speakers else None

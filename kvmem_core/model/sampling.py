@@ -23,7 +23,6 @@ class Sampler:
         self.greedy = options.temperature < _GREEDY_BELOW
         self.filters = not self.greedy and bool(options.top_k or options.top_p < 1)
         self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self.penalises = bool(options.presence_penalty or options.frequency_penalty)
         self.counts: collections.Counter[int] = collections.Counter()
         self._key: np.ndarray | None = None
 
@@ -39,7 +38,7 @@ class Sampler:
 
     def bias(self, mask: np.ndarray | None, size: int) -> np.ndarray | None:
         presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
-        penalised = self.penalises and bool(self.counts)
+        penalised = bool((presence or frequency) and self.counts)
         if mask is None and not penalised:
             return None
         bias = np.zeros(size, np.float32)
