@@ -74,6 +74,21 @@ def summary(values: Sequence[float]) -> str:
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
+def compared(
+    results: Mapping[str, Mapping[str, Sequence[float]]], ours: Sequence[str] = ("kvmem",)
+) -> list[dict[str, str]]:
+    """A row for each label and a column for each contender. A peer's cell ends with our gain."""
+    rows: dict[str, dict[str, str]] = {}
+    for name, found in results.items():
+        for label, values in found.items():
+            cell = summary(values)
+            if name not in ours and "kvmem" in results:
+                ratio = statistics.median(values) / statistics.median(results["kvmem"][label])
+                cell += f": {1 / ratio if label.endswith('/s') else ratio:.2f}×"
+            rows.setdefault(label, {"": label})[name] = cell
+    return list(rows.values())
+
+
 def machine() -> dict[str, Any]:
     name = mx.device_info().get("device_name", device.kind())
     versions = {package: version(package) for package in ("mlx", "mlx-lm")}

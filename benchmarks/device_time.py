@@ -8,13 +8,12 @@ It needs `pip install torch`, whose profiler sees every kernel of the process, M
 import functools
 import json
 import math
-import statistics
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, publish, summary
+from benchmarks.common import Prompts, arguments, compared, publish
 from benchmarks.contenders import CONTENDERS
 from kvmem_core.kernels import device
 
@@ -60,19 +59,16 @@ def main() -> None:
     if device.kind() != "cuda":
         raise SystemExit("this benchmark needs an NVIDIA GPU")
     prompts = Prompts(args.model, args.text)
-    results: dict[int, dict[str, list[float]]] = {context: {} for context in args.contexts}
+    results = {}
     for name, kind in CONTENDERS.items():
         with tempfile.TemporaryDirectory() as folder:
             contender = kind(args.model, prompts, Path(folder))
-            for context, found in results.items():
-                found[name] = step_ms(contender, prompts, context, args.repeats, Path(folder))
+            results[name] = {
+                f"A step at {n}, ms": step_ms(contender, prompts, n, args.repeats, Path(folder))
+                for n in args.contexts
+            }
             contender.close()
-    rows = []
-    for context, found in results.items():
-        gain = statistics.median(found["mlx-lm"]) / statistics.median(found["kvmem"])
-        row = {"": f"A step at {context}, ms", "kvmem": summary(found["kvmem"])}
-        rows.append(row | {"mlx-lm": f"{summary(found['mlx-lm'])}: {gain:.2f}×"})
-    publish(rows, results, args.json)
+    publish(compared(results), results, args.json)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ other weights: `"4-bit=FOLDER"`. A peer's figure ends with our gain over it.
 
 import argparse
 import multiprocessing
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from benchmarks.common import Messages, Prompts, arguments, publish, summary
+from benchmarks.common import Messages, Prompts, arguments, compared, publish, summary
 from benchmarks.contenders import CONTENDERS, Kvmem
 from benchmarks.llama_cpp import LlamaCpp
 from kvmem_core.kernels import device
@@ -106,15 +105,7 @@ def main() -> None:
     for name in [*args.only, *dict(args.variant), *dict(args.llama_cpp)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[name] = process.submit(measure, name, args).result()
-    rows: dict[str, dict[str, str]] = {}
-    for name, found in results.items():
-        for label, values in found.items():
-            cell = summary(values)
-            if name not in ("kvmem", *dict(args.variant)) and "kvmem" in results:
-                ratio = statistics.median(values) / statistics.median(results["kvmem"][label])
-                cell += f": {1 / ratio if label.endswith('/s') else ratio:.2f}×"
-            rows.setdefault(label, {"": label})[name] = cell
-    publish(list(rows.values()), results, args.json)
+    publish(compared(results, ["kvmem", *dict(args.variant)]), results, args.json)
 
 
 if __name__ == "__main__":
