@@ -17,6 +17,7 @@ os.environ.update(
 )
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +32,14 @@ def smol():
     from kvmem_core.model.files import locate
 
     return str(locate(SMOL))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The folder of a real model that calls tools, downloaded on first use."""
+    from kvmem_core.model.files import locate
+
+    return str(locate(GRANITE))
 
 
 @pytest.fixture(scope="session")

@@ -3,33 +3,24 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
-import json
 import os
 import queue
-import time
 import weakref
 from collections.abc import AsyncGenerator, Generator, Mapping
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-from kvmem_core.cache.branch import Name
-from kvmem_core.config import Config, EngineArguments, format_size
+from kvmem_core.config import Config, EngineArguments
 from kvmem_core.engine.agents import Agents
-from kvmem_core.engine.request import Event, Generation, Request
+from kvmem_core.engine.prepare import prepare
+from kvmem_core.engine.request import Event, Request
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import (
-    CapacityError,
-    ContextLengthError,
-    InvalidRequestError,
     StorageError,
     UnsupportedModelError,
 )
 from kvmem_core.options import ChatArguments, Messages, Options
 from kvmem_core.types import Chunk, Reply, Stats
-
-# The options that can change a prompt's tokens. A branch keeps them, to be rebuilt.
-_RENDERING = ("tool_choice", "response_format", "reasoning")
 
 
 class Engine:
@@ -133,47 +124,7 @@ class Engine:
     def _prepare(
         self, messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
     ) -> Request:
-        from kvmem_core.model.sampling import Sampler
-
-        started = time.perf_counter()
-        core = self._worker.open_core()
-        options = Options.parse(arguments)
-        prompt = self._chat.prompt(messages, options, self.context_length)
-        tokens = prompt.tokens if generate else prompt.tokens[: prompt.end]
-        if not len(tokens):
-            raise InvalidRequestError("the messages come to no tokens")
-        if len(tokens) + generate > self.context_length:
-            raise ContextLengthError(
-                f"context length exceeded: the prompt has {len(tokens)} tokens, and the model's "
-                f"context holds {self.context_length}, the reply included"
-            )
-        if len(tokens) > core.capacity:
-            needed = format_size(core.peak_bytes(len(tokens)))
-            raise CapacityError(
-                f"the prompt's {len(tokens)} tokens need {needed} of cache memory, but "
-                f"memory_budget is {format_size(core.pages.budget)}"
-            )
-        rendering = {name: getattr(options, name) for name in _RENDERING}
-        rendering["tools"] = prompt.tools or None
-        request = Request(
-            name=Name(options.namespace or self.namespace, options.agent or _name(prompt.messages)),
-            tokens=tokens,
-            stem=lambda: prompt.end,
-            marks=() if core.pages.spec.rewinds else (*prompt.boundaries(), prompt.end),
-            messages=prompt.messages,
-            rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
-            started=started,
-        )
-        if generate:
-            room = min(self.context_length, core.capacity + 1) - len(tokens)
-            request.generation = Generation(
-                prompt,
-                self._chat.parser(prompt),
-                self._chat.constraint(prompt),
-                Sampler(options),
-                min(options.max_tokens or room, room),
-            )
-        return request
+        return prepare(self._worker.open_core(), messages, arguments, generate=generate)
 
     def _wait(self, request: Request) -> Reply:
         *_, last = self._events(request)
@@ -225,19 +176,3 @@ def _unwrap(event: Event) -> Chunk:
     if isinstance(event, BaseException):
         raise event
     return event
-
-
-def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
-    """A private copy that equals what the catalog will give back."""
-    try:
-        return json.loads(json.dumps(value, default=dict))
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"the options are not plain JSON: {error}") from error
-
-
-def _name(messages: list[dict[str, Any]]) -> str:
-    """An id for a caller that gives none: from the system prompt, else the first message."""
-    first = messages[0]
-    kind = "system" if first["role"] in ("system", "developer") else "chat"
-    digest = hashlib.sha256(str(first.get("content")).encode(errors="replace")).hexdigest()
-    return f"{kind}/{digest[:12]}"

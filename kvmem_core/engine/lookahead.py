@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from kvmem_core.cache.sequence import CachedSequence
-from kvmem_core.engine.request import Generation
+from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.runner import Runner, Work
 from kvmem_core.model.network import Output
 from kvmem_core.model.sampling import Draw, Sample

@@ -1,52 +1,19 @@
 """A request on its way through the engine, from its tokens to its reply."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvmem_core.cache.branch import Name
 from kvmem_core.cache.keys import Chain, Tokens
 from kvmem_core.cache.sequence import CachedSequence
+from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.residents import Agent
 from kvmem_core.remote.download import Fetch
-from kvmem_core.types import CacheInfo, Chunk, FinishReason, Reply, Timing, TokenLogprob, Usage
-
-if TYPE_CHECKING:
-    from kvmem_core.chat.grammar import Constraint
-    from kvmem_core.chat.parser import ReplyParser
-    from kvmem_core.chat.prompt import Prompt
-    from kvmem_core.model.sampling import Sample, Sampler
+from kvmem_core.types import CacheInfo, Chunk, Reply, Timing, Usage
 
 Event = Chunk | BaseException
-
-
-@dataclass
-class Generation:
-    """The part of a request that produces text."""
-
-    prompt: "Prompt"
-    parser: "ReplyParser"
-    constraint: "Constraint | None"
-    sampler: "Sampler"
-    max_tokens: int
-    count: int = 0
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-
-    @property
-    def over(self) -> bool:
-        return self.parser.done or self.count >= self.max_tokens
-
-    def accept(self, sample: "Sample") -> Chunk | None:
-        if not sample.finite:
-            raise FloatingPointError("the model's logits are not finite")
-        self.count += 1
-        if sample.logprob:
-            self.logprobs.append(sample.logprob)
-        if self.constraint:
-            self.constraint.accept(sample.token)
-        return self.parser.feed(sample.token)
 
 
 @dataclass(eq=False)
@@ -64,6 +31,7 @@ class Request:
     emit: Callable[[Event], None] | None = None  # None for the engine's own prefill of a reply
     idle: bool = False  # runs only while nothing else does
     streaming: bool = False
+    timeout: float | None = None  # seconds from `started`
     cancelled: bool = False
 
     agent: Agent = field(init=False)
@@ -112,30 +80,11 @@ class Request:
     def last_chunk(self) -> Chunk:
         assert self.cache
         total = time.perf_counter() - self.started
-        generation = self.generation
         reply = Reply(
             text="",
             finish_reason="stop",
-            usage=Usage(
-                len(self.tokens), self.cached_tokens, generation.count if generation else 0
-            ),
+            usage=Usage(len(self.tokens), self.cached_tokens, 0),
             timing=Timing(self.first_token or total, total),
             cache=self.cache,
         )
-        if not generation:
-            return Chunk(reply=reply)
-        parser = generation.parser
-        ended = parser.done
-        rest = parser.finish() or Chunk()
-        reason: FinishReason = "tool_calls" if parser.tool_calls else "stop"
-        wants_logprobs = generation.sampler.options.top_logprobs is not None
-        reply = dataclasses.replace(
-            reply,
-            text=parser.text,
-            reasoning=parser.reasoning,
-            tool_calls=list(parser.tool_calls),
-            invalid_tool_calls=list(parser.invalid_tool_calls),
-            finish_reason=reason if ended else "length",
-            logprobs=generation.logprobs if wants_logprobs else None,
-        )
-        return dataclasses.replace(rest, reply=reply)
+        return self.generation.last_chunk(reply) if self.generation else Chunk(reply=reply)

@@ -7,7 +7,7 @@ from typing import Any
 from kvmem_core import wire
 from kvmem_core.chat.messages import clean_messages
 from kvmem_core.chat.values import Copier
-from kvmem_core.engine.engine import _name
+from kvmem_core.engine.prepare import default_agent
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.server.openai_request import agent_id
 
@@ -30,4 +30,6 @@ def routing_key(path: str, fields: Mapping[str, Any], session: str | None, names
 
 def _unnamed(fields: Mapping[str, Any]) -> str:
     messages = fields.get("messages")
-    return _name(clean_messages(messages[:1] if isinstance(messages, list) else None, Copier()))
+    return default_agent(
+        clean_messages(messages[:1] if isinstance(messages, list) else None, Copier())
+    )

@@ -1,0 +1,59 @@
+"""The part of a request that produces text: its sampler, its constraint and its parser."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from kvmem_core.types import Chunk, FinishReason, Reply, TokenLogprob
+
+if TYPE_CHECKING:
+    from kvmem_core.chat.grammar import Constraint
+    from kvmem_core.chat.parser import ReplyParser
+    from kvmem_core.chat.prompt import Prompt
+    from kvmem_core.model.sampling import Sample, Sampler
+
+
+@dataclass
+class Generation:
+    """One reply in the making."""
+
+    prompt: "Prompt"
+    parser: "ReplyParser"
+    constraint: "Constraint | None"
+    sampler: "Sampler"
+    max_tokens: int
+    count: int = 0
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    @property
+    def over(self) -> bool:
+        return self.parser.done or self.count >= self.max_tokens
+
+    def accept(self, sample: "Sample") -> Chunk | None:
+        if not sample.finite:
+            raise FloatingPointError("the model's logits are not finite")
+        self.count += 1
+        if sample.logprob:
+            self.logprobs.append(sample.logprob)
+        if self.constraint:
+            self.constraint.accept(sample.token)
+        return self.parser.feed(sample.token)
+
+    def last_chunk(self, reply: Reply) -> Chunk:
+        """Finish parsing, and fill in what was generated. `reply` has the rest."""
+        parser = self.parser
+        ended = parser.done
+        rest = parser.finish() or Chunk()
+        reason: FinishReason = "tool_calls" if parser.tool_calls else "stop"
+        wants_logprobs = self.sampler.options.top_logprobs is not None
+        reply = dataclasses.replace(
+            reply,
+            text=parser.text,
+            reasoning=parser.reasoning,
+            tool_calls=list(parser.tool_calls),
+            invalid_tool_calls=list(parser.invalid_tool_calls),
+            finish_reason=reason if ended else "length",
+            usage=dataclasses.replace(reply.usage, completion_tokens=self.count),
+            logprobs=self.logprobs if wants_logprobs else None,
+        )
+        return dataclasses.replace(rest, reply=reply)

@@ -1,0 +1,86 @@
+"""Turning a call's messages and options into a request, on the caller's thread."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from kvmem_core.cache.branch import Name
+from kvmem_core.config import format_size
+from kvmem_core.engine.generation import Generation
+from kvmem_core.engine.request import Request
+from kvmem_core.errors import CapacityError, ContextLengthError, InvalidRequestError
+from kvmem_core.options import Messages, Options
+
+if TYPE_CHECKING:
+    from kvmem_core.engine.core import Core
+
+# The options that can change a prompt's tokens. A branch keeps them, to be rebuilt.
+_RENDERING = ("tool_choice", "response_format", "reasoning")
+
+
+def prepare(
+    core: "Core", messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
+) -> Request:
+    """Check and render a call. Reads only the parts of `core` that never change."""
+    from kvmem_core.model.sampling import Sampler  # which loads MLX
+
+    started = time.perf_counter()
+    chat, context_length = core.chat, core.model.context_length
+    options = Options.parse(arguments)
+    prompt = chat.prompt(messages, options, context_length)
+    tokens = prompt.tokens if generate else prompt.tokens[: prompt.end]
+    if not len(tokens):
+        raise InvalidRequestError("the messages come to no tokens")
+    if len(tokens) + generate > context_length:
+        raise ContextLengthError(
+            f"context length exceeded: the prompt has {len(tokens)} tokens, and the model's "
+            f"context holds {context_length}, the reply included"
+        )
+    if len(tokens) > core.capacity:
+        needed = format_size(core.peak_bytes(len(tokens)))
+        raise CapacityError(
+            f"the prompt's {len(tokens)} tokens need {needed} of cache memory, but "
+            f"memory_budget is {format_size(core.pages.budget)}"
+        )
+    rendering = {name: getattr(options, name) for name in _RENDERING}
+    rendering["tools"] = prompt.tools or None
+    request = Request(
+        name=Name(
+            options.namespace or core.config.namespace,
+            options.agent or default_agent(prompt.messages),
+        ),
+        tokens=tokens,
+        stem=lambda: prompt.end,
+        marks=() if core.pages.spec.rewinds else (*prompt.boundaries(), prompt.end),
+        messages=prompt.messages,
+        rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
+        started=started,
+    )
+    if generate:
+        room = min(context_length, core.capacity + 1) - len(tokens)
+        request.generation = Generation(
+            prompt,
+            chat.parser(prompt),
+            chat.constraint(prompt),
+            Sampler(options),
+            min(options.max_tokens or room, room),
+        )
+    return request
+
+
+def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
+    """A private copy that equals what the catalog will give back."""
+    try:
+        return json.loads(json.dumps(value, default=dict))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the options are not plain JSON: {error}") from error
+
+
+def default_agent(messages: list[dict[str, Any]]) -> str:
+    """An id for a caller that gives none: from the system prompt, else the first message."""
+    first = messages[0]
+    kind = "system" if first["role"] in ("system", "developer") else "chat"
+    digest = hashlib.sha256(str(first.get("content")).encode(errors="replace")).hexdigest()
+    return f"{kind}/{digest[:12]}"
