@@ -1,4 +1,4 @@
-"""What the server has done: recent turns for the dashboard, and Prometheus metrics."""
+"""What the server has done: recent requests for the dashboard, and Prometheus metrics."""
 
 import collections
 import time
@@ -8,6 +8,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from kvmem_core import limits
 from kvmem_core.types import AgentInfo, CacheInfo, Reply, Stats, Tier, Timing, Usage
 
 RECENT_TURNS = 100
@@ -26,7 +27,7 @@ _GAUGES = {
 
 @dataclass(frozen=True)
 class Turn:
-    """Holds none of the conversation."""
+    """A finished request. It holds none of the conversation."""
 
     time: float
     namespace: str
@@ -35,11 +36,36 @@ class Turn:
     cache: CacheInfo
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A request that was refused, failed or was cancelled."""
+
+    time: float
+    namespace: str | None
+    agent: str | None
+    route: str
+    status: int
+    message: str
+
+    @classmethod
+    def of(
+        cls, route: str, status: int, message: str, namespace: object, agent: object
+    ) -> "Failure | None":
+        """Build one from a request's unchecked values. None if it asked nothing of a model."""
+        if not route.startswith("POST ") or route.startswith("POST /v1/agents/"):
+            return None
+        most = limits.MAX_NAME_CHARS
+        space, id = (name[:most] if isinstance(name, str) else None for name in (namespace, agent))
+        return cls(time.time(), space, id, route[:most], status, message[:most])
+
+
 class Activity:
     """One view of the traffic. No label takes its value from a request, so none can grow."""
 
     def __init__(self) -> None:
         self.turns: collections.deque[Turn] = collections.deque(maxlen=RECENT_TURNS)
+        # Apart from the turns, or a client that retries would push them all out.
+        self.failures: collections.deque[Failure] = collections.deque(maxlen=RECENT_TURNS)
         self.in_flight = 0
         self._registry = registry = CollectorRegistry()
 
@@ -70,8 +96,10 @@ class Activity:
         self._first_token.labels(cache.source).observe(timing.first_token)
         self._total.observe(timing.total)
 
-    def failed(self, status: int) -> None:
+    def failed(self, status: int, failure: Failure | None = None) -> None:
         self._failures.labels(status).inc()
+        if failure:
+            self.failures.appendleft(failure)
 
     def metrics(self, stats: Stats, agents: Sequence[AgentInfo]) -> bytes:
         for field, gauge in self._gauges.items():
