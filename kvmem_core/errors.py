@@ -5,6 +5,7 @@ KVMemError
 │   └── ContextLengthError
 ├── UnsupportedModelError
 ├── CapacityError
+├── RequestTimeoutError
 ├── StorageError
 └── EngineClosedError
 """
@@ -28,6 +29,10 @@ class UnsupportedModelError(KVMemError):
 
 class CapacityError(KVMemError):
     """The request can never fit the memory budget, or the queue is full."""
+
+
+class RequestTimeoutError(KVMemError, TimeoutError):
+    """The request's `timeout` passed before its reply ended, and it was cancelled."""
 
 
 class StorageError(KVMemError):

@@ -1,13 +1,26 @@
 """The options of one request, checked before any work."""
 
-import difflib
+import datetime
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    SkipValidation,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+)
 
 from kvmem_core import limits
 from kvmem_core.errors import InvalidRequestError
+from kvmem_core.validation import must_be, reject_unknown, validate
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -32,65 +45,98 @@ class ChatArguments(TypedDict, total=False):
     parallel_tool_calls: bool | None
     response_format: Mapping[str, Any] | None
     reasoning: bool | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None
+    template_args: Mapping[str, Any] | None
+    template_date: datetime.date | str | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    timeout: float | None
+
+
+def _not_empty(text: str) -> str:
+    """Unlike `min_length`, this lets a lone surrogate through."""
+    if not text:
+        raise ValueError("must be a non-empty string")
+    return text
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+def _date(value: Any) -> Any:
+    if value == "today":
+        return datetime.date.today()
+    if isinstance(value, str):
+        value = datetime.datetime.fromisoformat(value)
+    return value.date() if isinstance(value, datetime.datetime) else value
+
+
+def _between(low: float, high: float) -> Any:
+    return Field(ge=low, le=high), must_be(f"a number between {low} and {high}")
+
+
+# Agent ids and namespaces may be any text: they never become paths.
+Name = Annotated[StrictStr, Field(max_length=limits.MAX_NAME_CHARS), AfterValidator(_not_empty)]
+_Count = Annotated[StrictInt, Field(ge=0)]
+_Share = Annotated[StrictFloat, *_between(0, 1)]
+_Penalty = Annotated[StrictFloat, *_between(-2, 2)]
+_Positive = Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)]
+_Bias = Annotated[StrictFloat, *_between(-100, 100)]
+_TokenId = Annotated[int, Field(ge=0), must_be("keyed by a token id")]  # JSON's keys are strings
+_Stop = Annotated[
+    tuple[Annotated[StrictStr, AfterValidator(_not_empty)], ...],
+    Field(max_length=limits.MAX_STOP_STRINGS),
+    BeforeValidator(_listed),
+]
+_Date = Annotated[
+    datetime.date,
+    Field(strict=True),
+    BeforeValidator(_date),
+    must_be("a date, an ISO date such as '2025-03-04', or 'today'"),
+]
 
 
 @dataclass(frozen=True)
 class Options:
     """Checked `ChatArguments`. The chat format checks the tools and formats, which it knows."""
 
-    agent: str | None = None
-    namespace: str | None = None
-    max_tokens: int | None = None
-    temperature: float = 0.7
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    top_logprobs: int | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str | Mapping[str, Any] | None = None
-    parallel_tool_calls: bool = True
-    response_format: Mapping[str, Any] | None = None
-    reasoning: bool | None = None
+    agent: Name | None = None
+    namespace: Name | None = None
+    max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
+    temperature: Annotated[StrictFloat, *_between(0, 100)] = 0.7
+    top_p: _Share = 1.0
+    top_k: _Count = 0
+    min_p: _Share = 0.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    seed: StrictInt | None = None
+    stop: _Stop = ()
+    top_logprobs: Annotated[_Count, Field(le=limits.MAX_TOP_LOGPROBS)] | None = None
+    tools: SkipValidation[Sequence[Mapping[str, Any]] | None] = None
+    tool_choice: SkipValidation[str | Mapping[str, Any] | None] = None
+    parallel_tool_calls: StrictBool = True
+    response_format: SkipValidation[Mapping[str, Any] | None] = None
+    reasoning: StrictBool | None = None
+    reasoning_effort: Name | None = None
+    reasoning_budget: _Count | None = None
+    template_args: dict[StrictStr, JsonValue] | None = None
+    template_date: _Date | None = None
+    repetition_penalty: _Positive = 1.0
+    logit_bias: dict[_TokenId, _Bias] | None = None
+    timeout: _Positive | None = None
 
     @classmethod
-    def parse(cls, arguments: Mapping[str, Any]) -> "Options":
+    def parse(
+        cls, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> "Options":
+        """Validate a call's keywords. `defaults` fills in those that are missing or None."""
         reject_unknown(arguments, [field.name for field in fields(cls)])
         given = {name: value for name, value in arguments.items() if value is not None}
-        for name, value in given.items():
-            if name in _RANGES:
-                check_number(name, value, *_RANGES[name])
-            elif name in ("agent", "namespace"):
-                check_name(name, value)
-            elif name in ("parallel_tool_calls", "reasoning") and not isinstance(value, bool):
-                raise InvalidRequestError(f"{name} must be true or false, not {value!r}")
-        if "stop" in given:
-            given["stop"] = _stop_strings(given["stop"])
-        return cls(**given)
-
-
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (int, 1, math.inf),
-    "temperature": (float, 0, 100),
-    "top_p": (float, 0, 1),
-    "top_k": (int, 0, math.inf),
-    "min_p": (float, 0, 1),
-    "presence_penalty": (float, -2, 2),
-    "frequency_penalty": (float, -2, 2),
-    "seed": (int, -math.inf, math.inf),
-    "top_logprobs": (int, 0, limits.MAX_TOP_LOGPROBS),
-}
-
-
-def reject_unknown(given: Iterable[str], known: Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
-            raise InvalidRequestError(f"unknown option {name!r}; {hint}")
+        if "reasoning_effort" in given:  # also for templates that know only on and off
+            given.setdefault("reasoning", given["reasoning_effort"] not in ("none", "minimal"))
+        return validate(cls, {**(defaults or {}), **given})
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
@@ -103,22 +149,5 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float) -> 
 
 
 def check_name(what: str, value: Any) -> str:
-    """Agent ids and namespaces may be any text: they never become paths."""
-    if not isinstance(value, str) or not value:
-        raise InvalidRequestError(f"{what} must be a non-empty string, not {value!r}")
-    if len(value) > limits.MAX_NAME_CHARS:
-        raise InvalidRequestError(f"{what} is longer than {limits.MAX_NAME_CHARS} characters")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InvalidRequestError(f"{what} {value!r} is not valid Unicode") from None
-    return value
-
-
-def _stop_strings(stop: Any) -> tuple[str, ...]:
-    strings = [stop] if isinstance(stop, str) else stop
-    if not isinstance(strings, list | tuple) or not all(isinstance(s, str) and s for s in strings):
-        raise InvalidRequestError(f"stop must be a non-empty string or a list of them: {stop!r}")
-    if len(strings) > limits.MAX_STOP_STRINGS:
-        raise InvalidRequestError(f"stop has more than {limits.MAX_STOP_STRINGS} strings")
-    return tuple(strings)
+    """Validate an agent id or a namespace. Errors call it `what`."""
+    return validate(Name, value, what)

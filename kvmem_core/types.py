@@ -17,6 +17,18 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolCallDelta:
+    """The next piece of a call's JSON arguments. The pieces of one `id` join to the whole.
+
+    The call counts only once it arrives in `tool_calls`: until then it may prove invalid.
+    """
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class InvalidToolCall:
     """A call that the model began and that could not be parsed. `arguments` is its raw text."""
 
@@ -28,20 +40,31 @@ class InvalidToolCall:
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """The model's own distribution, before temperature, filters and constraints."""
+    """The model's own distribution, before temperature, filters and constraints.
+
+    `pieces` has the bytes of `token_id` and of each id in `top`. A token may be part of a
+    character, so only the bytes are sure to join to the reply.
+    """
 
     token_id: int
     logprob: float
     top: dict[int, float]
+    pieces: dict[int, bytes] = field(default_factory=dict)
+
+    def text(self, token_id: int | None = None) -> str:
+        """The text of the sampled token, or of one in `top`. Part of a character reads U+FFFD."""
+        piece = self.pieces.get(self.token_id if token_id is None else token_id, b"")
+        return piece.decode(errors="replace")
 
 
 @dataclass(frozen=True)
 class Usage:
-    """`cached_tokens` counts the prompt tokens that were reused; it is part of `prompt_tokens`."""
+    """Token counts. `cached_tokens` are among the prompt's, `reasoning_tokens` the completion's."""
 
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,12 +77,16 @@ class Timing:
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """`source` is the slowest tier read. `reason` says where and why reuse ended."""
+    """`source` is the slowest tier read. `reason` says where and why reuse ended.
+
+    `lost_tokens` were computed again although the agent's cache had reached that far.
+    """
 
     agent: str
     source: Source
     match: Match
     reason: str
+    lost_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,12 +104,16 @@ class Reply:
 
 @dataclass(frozen=True)
 class Chunk:
-    """What is new since the last chunk. A tool call arrives whole. The last chunk has `reply`."""
+    """What is new since the last chunk. The last chunk has `reply`.
+
+    A call's arguments stream in `tool_call_deltas`, and the whole valid call in `tool_calls`.
+    """
 
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reply: Reply | None = None
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from kvmem_core.errors import (
     EngineClosedError,
     InvalidRequestError,
     KVMemError,
+    RequestTimeoutError,
     StorageError,
     UnsupportedModelError,
 )
-from kvmem_core.types import AgentInfo, Chunk, InvalidToolCall, Reply, ToolCall
+from kvmem_core.types import AgentInfo, Chunk, InvalidToolCall, Reply, ToolCall, ToolCallDelta
 
 if TYPE_CHECKING:
     from kvmem_core.client.client import Client
@@ -45,7 +46,9 @@ __all__ = [
     "InvalidToolCall",
     "KVMemError",
     "Reply",
+    "RequestTimeoutError",
     "StorageError",
     "ToolCall",
+    "ToolCallDelta",
     "UnsupportedModelError",
 ]

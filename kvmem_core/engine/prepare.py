@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
 
 # The options that can change a prompt's tokens. A branch keeps them, to be rebuilt.
-_RENDERING = ("tool_choice", "response_format", "reasoning")
+_RENDERING = (
+    *("tool_choice", "response_format", "reasoning"),
+    *("reasoning_effort", "reasoning_budget", "template_args"),
+)
 
 
 def prepare(
@@ -35,8 +38,8 @@ def prepare(
         raise InvalidRequestError("the messages come to no tokens")
     if len(tokens) + generate > context_length:
         raise ContextLengthError(
-            f"context length exceeded: the prompt has {len(tokens)} tokens, and the model's "
-            f"context holds {context_length}, the reply included"
+            f"context length exceeded: the prompt is too long. It has {len(tokens)} tokens, and "
+            f"the model's context holds {context_length}, the reply included"
         )
     if len(tokens) > core.capacity:
         needed = format_size(core.peak_bytes(len(tokens)))
@@ -46,6 +49,7 @@ def prepare(
         )
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
+    rendering["template_date"] = options.template_date and options.template_date.isoformat()
     request = Request(
         name=Name(
             options.namespace or core.config.namespace,
@@ -57,6 +61,7 @@ def prepare(
         messages=prompt.messages,
         rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
         started=started,
+        timeout=options.timeout,
     )
     if generate:
         room = min(context_length, core.capacity + 1) - len(tokens)

@@ -35,7 +35,8 @@ def test_the_public_names():
     assert kvmem.__all__ == [
         *("AgentInfo", "CapacityError", "Chunk", "Client", "ContextLengthError", "Engine"),
         *("EngineClosedError", "InvalidRequestError", "InvalidToolCall", "KVMemError", "Reply"),
-        *("StorageError", "ToolCall", "UnsupportedModelError"),
+        *("RequestTimeoutError", "StorageError", "ToolCall", "ToolCallDelta"),
+        "UnsupportedModelError",
     ]
 
 
