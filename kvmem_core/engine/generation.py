@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from kvmem_core.types import Chunk, FinishReason, Reply, TokenLogprob
 
 if TYPE_CHECKING:
-    from kvmem_core.chat.grammar import Constraint
-    from kvmem_core.chat.parser import ReplyParser
-    from kvmem_core.chat.prompt import Prompt
+    from kvmem_core.chat.constraint.constraint import Constraint
+    from kvmem_core.chat.prompt.prompt import Prompt
+    from kvmem_core.chat.reply.parser import ReplyParser
     from kvmem_core.model.sampling import Sample, Sampler
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvmem_core.chat import encoder as encoder_module
+from kvmem_core.chat.prompt import encoder as encoder_module
 from tests.chat.families import TEMPLATES, family, user, wrap
 
 PIECES = [

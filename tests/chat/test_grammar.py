@@ -86,7 +86,7 @@ class Run:
 
     def must_end(self):
         texts = {
-            self.pieces[t] for t in self.allowed() if t not in self.model.format._dialect.end_tokens
+            self.pieces[t] for t in self.allowed() if t not in self.model.format._markup.end_tokens
         }
         return self.may_end() and texts <= {b"\n"}
 

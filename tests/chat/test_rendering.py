@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvmem_core.chat.template import PINNED_DATE
+from kvmem_core.chat.template.jinja import PINNED_DATE
 from tests.chat.families import (
     BUILT_IN,
     FAMILIES,

@@ -1,7 +1,7 @@
 """Sampled tokens to the text, reasoning and tool calls of a reply."""
 
-from kvmem_core.chat.calls import Call, CallReader
-from kvmem_core.chat.scanner import Expectation, Markers, Scanner, Span
+from kvmem_core.chat.reply.calls import Call, CallReader
+from kvmem_core.chat.reply.scanner import Expectation, Markers, Scanner, Span
 from kvmem_core.chat.values import SURROGATE
 from kvmem_core.types import Chunk, InvalidToolCall, ToolCall
 
@@ -15,14 +15,14 @@ class ReplyParser:
         self.reasoning = ""
         self.tool_calls: list[ToolCall] = []
         self.invalid_tool_calls: list[InvalidToolCall] = []
-        demand, controls = expectation.demand, expectation.dialect.vocabulary.controls
-        stop = () if demand.forced else stop
+        spec, controls = expectation.spec, expectation.markup.vocabulary.controls
+        stop = () if spec.forced else stop
         self._scanner = Scanner(expectation)
         self._reader = CallReader(expectation)
         self._stops = Markers(stop)
         self._stop_tokens = {controls[text] for text in stop if text in controls}
         self._drop_space = drop_space
-        self._may_call = bool(demand.callable)
+        self._may_call = bool(spec.callable)
         self._held_text = self._held_reasoning = ""
         self._stopped = self._finished = False
 

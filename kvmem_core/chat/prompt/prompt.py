@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from kvmem_core.chat.encoder import Tokens
-from kvmem_core.chat.renderer import Renderer
-from kvmem_core.chat.scanner import Expectation
+from kvmem_core.chat.prompt.encoder import Tokens
+from kvmem_core.chat.prompt.renderer import Renderer
+from kvmem_core.chat.reply.scanner import Expectation
 from kvmem_core.chat.values import Json
 from kvmem_core.options import Options
 

@@ -3,10 +3,10 @@
 import secrets
 from dataclasses import dataclass, replace
 
-from kvmem_core.chat.dialect import Dialect
-from kvmem_core.chat.encoder import Encoder, Tokens, shared_length
-from kvmem_core.chat.layout import Layout
-from kvmem_core.chat.template import Template, say
+from kvmem_core.chat.prompt.encoder import Encoder, Tokens, shared_length
+from kvmem_core.chat.prompt.normalizer import Normalizer
+from kvmem_core.chat.template.jinja import Template, say
+from kvmem_core.chat.template.markup import Markup
 from kvmem_core.chat.values import Json
 from kvmem_core.errors import InvalidRequestError
 
@@ -19,22 +19,22 @@ class Renderer:
     """One request's tools and switches, applied to any list of messages."""
 
     template: Template
-    dialect: Dialect
+    markup: Markup
     encoder: Encoder
-    layout: Layout
+    normalizer: Normalizer
     tools: list[Json]
     reasoning: bool | None
 
     def fallbacks(self) -> list["Renderer"]:
         """Ever plainer layouts, for a history or a schema that the template turns out to refuse."""
-        strict = replace(self.template.habits, late_system=False, any_order=False)
+        strict = replace(self.template.capabilities, late_system=False, any_order=False)
         return [
-            replace(self, layout=Layout(self.dialect, strict, native, self.encoder.escape))
-            for native in dict.fromkeys([self.layout.native, None])
+            replace(self, normalizer=Normalizer(self.markup, strict, native, self.encoder.escape))
+            for native in dict.fromkeys([self.normalizer.native, None])
         ]
 
     def text(self, messages: list[Json], *, generate: bool = True) -> str:
-        turns, tools = self.layout.arrange(messages, self.tools)
+        turns, tools = self.normalizer.arrange(messages, self.tools)
         if all(turn["role"] == "system" for turn in turns) and not self._shows_alone(tools):
             turns.append(say("user", ""))
         return self.template.render(turns, tools, generate=generate, reasoning=self.reasoning)
@@ -51,7 +51,7 @@ class Renderer:
             following.append(say("user", "a"))
         tokens = self.encoder.encode(self._before_gap(self.text(messages + following)))
         # A last token of text might merge with the text that follows.
-        settled = len(tokens) and int(tokens[-1]) in self.dialect.vocabulary.symbols
+        settled = len(tokens) and int(tokens[-1]) in self.markup.vocabulary.symbols
         return tokens if settled else tokens[:-1]
 
     def shared(self, tokens: Tokens, messages: list[Json], role: str) -> int:
@@ -68,7 +68,7 @@ class Renderer:
             bare = tokens
         # A reply may make the template rewrite the turn. A second user message may be merged in.
         last = messages[-1]["role"]
-        replied = last == "tool" or (last == "user" and self.template.habits.any_order)
+        replied = last == "tool" or (last == "user" and self.template.capabilities.any_order)
         following = self.shared(tokens, messages, "assistant" if replied else "user")
         return min(shared_length(tokens, bare), following)
 

@@ -25,7 +25,7 @@ _PLAIN = (
 
 
 @dataclass(frozen=True)
-class Habits:
+class Capabilities:
     """Which shapes of history a template renders whole, in order and in place."""
 
     system: bool
@@ -92,8 +92,8 @@ class Template:
         return re.findall(r"probe\dtext", text) == texts
 
     @cached_property
-    def habits(self) -> Habits:
-        return Habits(
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
             system=self.shows("system", "user", "assistant", "user"),
             late_system=self.shows("system", "system", "user", "system", "assistant", "user")
             and self.shows("user", "system", "user"),

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kvmem_core.chat import builtin
-from kvmem_core.chat.syntax import NAME, Syntax, learn, shared_start
-from kvmem_core.chat.template import Template, say
+from kvmem_core.chat.template import builtin
+from kvmem_core.chat.template.jinja import Template, say
+from kvmem_core.chat.template.syntax import NAME, Syntax, learn, shared_start
+from kvmem_core.chat.template.vocabulary import Vocabulary
 from kvmem_core.chat.values import SURROGATE, Json, dumps
-from kvmem_core.chat.vocabulary import Vocabulary
 
 _QUESTION, _ANSWER, _RESULT, _ABOUT = "probequestion", "probeanswer", "proberesult", "probeabout"
 _TOOL = {
@@ -43,7 +43,7 @@ class NativeTools:
     end_token: int | None
 
 
-class Dialect:
+class Markup:
     def __init__(self, tokenizer: Any, template: Template, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._template = template

@@ -1,4 +1,4 @@
-"""The grammar of a reply, in llguidance's dialect of Lark."""
+"""The grammar of a reply, in llguidance's markup of Lark."""
 
 import json
 import re
@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from kvmem_core.chat import schema
-from kvmem_core.chat.scanner import Expectation
-from kvmem_core.chat.syntax import NAME, Fields
+from kvmem_core.chat.reply.scanner import Expectation
+from kvmem_core.chat.template.syntax import NAME, Fields
 from kvmem_core.chat.values import SURROGATE, Json, dumps
 
 # One optional space and no line breaks: given free whitespace, a small model may write only that.
@@ -31,14 +31,14 @@ def parameters_schema(parameters: Json) -> Json:
     return narrow
 
 
-class Rules:
+class GrammarBuilder:
     def __init__(self, expectation: Expectation) -> None:
         self._expectation = expectation
-        self._tokens = expectation.dialect.vocabulary.tokens_by_symbol
+        self._tokens = expectation.markup.vocabulary.tokens_by_symbol
         self._lines: list[str] = []
         self._count = 0
         self._known: dict[Any, str] = {}
-        self._calls = self._call_list() if expectation.demand.callable else None
+        self._calls = self._call_list() if expectation.spec.callable else None
 
     def calls(self) -> str:
         """From the first marker of a call to the end of the turn."""
@@ -50,24 +50,24 @@ class Rules:
         Each is a grammar of its own. In one, the lexer could not tell Llama's calls from JSON.
         """
         expectation = self._expectation
-        demand, dialect = expectation.demand, expectation.dialect
-        channels = dialect.channels
+        spec, markup = expectation.spec, expectation.markup
+        channels = markup.channels
         if channels is None:
             lead, answer = '(" " | "\\n")~0..2', ""
-            free = [dialect.think_open] if dialect.thinks else []
+            free = [markup.think_open] if markup.thinks else []
         else:
             lead = "" if first else self._literal(channels.restart)
             answer = self._literal(channels.answer)
             free = [channels.reasoning]
         if not (first and expectation.may_think):
             free = []
-        if channels and not demand.forced:
+        if channels and not spec.forced:
             free += [channels.answer, channels.aside]
         grammars = [f"start: {lead} ({' | '.join(map(self._literal, free))})"] if free else []
-        if demand.schema is not None:
-            rule = json_rule(schema.narrowed(demand.schema), lenient=False)
+        if spec.schema is not None:
+            rule = json_rule(schema.narrowed(spec.schema), lenient=False)
             grammars.append(f"start: {lead} {answer} value\nvalue: {rule}")
-        if self._calls and (demand.forced or expectation.calls_in_headers):
+        if self._calls and (spec.forced or expectation.calls_in_headers):
             header = "" if expectation.calls_in_headers else answer
             grammars.append("\n".join([f"start: {lead} {header} {self._calls}", *self._lines]))
         return grammars
@@ -93,15 +93,15 @@ class Rules:
 
     def _call_list(self) -> str:
         expectation = self._expectation
-        syntax, demand, channels = (
+        syntax, spec, channels = (
             expectation.syntax,
-            expectation.demand,
-            expectation.dialect.channels,
+            expectation.spec,
+            expectation.markup.channels,
         )
-        schemas = {name: parameters_schema(given) for name, given in demand.callable.items()}
+        schemas = {name: parameters_schema(given) for name, given in spec.callable.items()}
         call = self._rule(*(self._call(name, root) for name, root in schemas.items()))
         more = ""
-        if demand.parallel and syntax.between is not None:
+        if spec.parallel and syntax.between is not None:
             more = f"({self._literal(syntax.between)} {call})*"
         # A model that ends its calls with a line break must not be forced into another call.
         options = [

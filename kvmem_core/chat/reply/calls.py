@@ -6,8 +6,8 @@ import secrets
 from typing import Any
 
 from kvmem_core.chat import schema
-from kvmem_core.chat.scanner import Expectation
-from kvmem_core.chat.syntax import NAME, Fields
+from kvmem_core.chat.reply.scanner import Expectation
+from kvmem_core.chat.template.syntax import NAME, Fields
 from kvmem_core.chat.values import Copier, Json
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.types import InvalidToolCall, ToolCall
@@ -22,12 +22,12 @@ class CallReader:
     """A call in the exact syntax is returned as soon as it closes. Others wait for `finish`."""
 
     def __init__(self, expectation: Expectation) -> None:
-        self._dialect = expectation.dialect
-        self._spell = expectation.dialect.vocabulary.spell
+        self._markup = expectation.markup
+        self._spell = expectation.markup.vocabulary.spell
         self._syntax = expectation.syntax
-        self._demand = expectation.demand
+        self._spec = expectation.spec
         self._in_headers = expectation.calls_in_headers
-        self._names = sorted(self._demand.callable, key=len, reverse=True)
+        self._names = sorted(self._spec.callable, key=len, reverse=True)
         self._text = ""
         self._lead = self._syntax.open
 
@@ -97,7 +97,7 @@ class CallReader:
         text = text[len(head) :]
         if fields is None:
             return _json_prefix(text.lstrip())
-        return self._fields(fields, text, self._demand.callable[name])
+        return self._fields(fields, text, self._spec.callable[name])
 
     def _fields(self, fields: Fields, text: str, root: Json) -> tuple[Json, str]:
         listed = schema.properties(next(iter(schema.alternatives(root, root)), {}))
@@ -131,8 +131,8 @@ class CallReader:
         found: Any = None
         if not cut:
             found = _json_calls(body)
-            if found is None and self._syntax is not self._dialect.builtin:
-                found = self._dialect.parse_leniently(body, self._demand.tools)
+            if found is None and self._syntax is not self._markup.builtin:
+                found = self._markup.parse_leniently(body, self._spec.tools)
         entries: list[Any] = found if isinstance(found, list) else [found]
         if entries and all(isinstance(e, dict) and isinstance(e.get("name"), str) for e in entries):
             return [
@@ -148,12 +148,12 @@ class CallReader:
             arguments = Copier().data(arguments, "the call")
         except InvalidRequestError as failure:
             return InvalidToolCall(_new_id(), name, self._spell(raw), str(failure))
-        if name not in self._demand.callable:
+        if name not in self._spec.callable:
             error: str | None = f"there is no tool named {name!r}"
         elif not isinstance(arguments, dict):
             error = "the arguments are not an object"
         else:
-            error = schema.violation(arguments, self._demand.callable[name])
+            error = schema.violation(arguments, self._spec.callable[name])
         if error is None:
             return ToolCall(_new_id(), name, arguments)
         return InvalidToolCall(_new_id(), name, json.dumps(arguments, ensure_ascii=False), error)

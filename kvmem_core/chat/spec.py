@@ -16,7 +16,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True)
-class Demand:
+class OutputSpec:
     """`tools` are all shown to the model. `callable` maps those it may call to their schemas."""
 
     tools: list[Json]
@@ -26,7 +26,7 @@ class Demand:
     schema: Json | None
 
     @classmethod
-    def parse(cls, options: Options, copier: Copier) -> "Demand":
+    def parse(cls, options: Options, copier: Copier) -> "OutputSpec":
         tools = _tools(options.tools, copier)
         declared = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
         mode, name = _choice(options.tool_choice)

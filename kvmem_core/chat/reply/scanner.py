@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from kvmem_core.chat.demand import Demand
-from kvmem_core.chat.dialect import Dialect
-from kvmem_core.chat.syntax import Syntax
-from kvmem_core.chat.vocabulary import alternation
+from kvmem_core.chat.spec import OutputSpec
+from kvmem_core.chat.template.markup import Markup
+from kvmem_core.chat.template.syntax import Syntax
+from kvmem_core.chat.template.vocabulary import alternation
 
 # "start" lasts until the reply shows what it is, and comes again after reasoning.
 Phase = Literal["start", "header", "reasoning", "text", "call"]
@@ -22,8 +22,8 @@ _RECIPIENT = re.compile("to=(?:functions\\.)?([^\\s\ud800-\udfff]+)")
 class Expectation:
     """What the reply to one prompt may hold, and the phase in which the prompt leaves it."""
 
-    dialect: Dialect
-    demand: Demand
+    markup: Markup
+    spec: OutputSpec
     syntax: Syntax
     phase: Phase
     may_think: bool
@@ -31,7 +31,7 @@ class Expectation:
 
     @property
     def calls_in_headers(self) -> bool:
-        return self.dialect.channels is not None and self.syntax is not self.dialect.builtin
+        return self.markup.channels is not None and self.syntax is not self.markup.builtin
 
 
 class Markers:
@@ -61,18 +61,18 @@ class Scanner:
         self.phase: Phase = expectation.phase
         self.ended = False
         self._expectation = expectation
-        self._dialect = dialect = expectation.dialect
+        self._markup = markup = expectation.markup
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._thought = self._aside = False
         self._triggers = _triggers(expectation)
         # Inside constrained JSON, or in the middle of prose, a brace is only a brace.
         inline = [trigger for trigger in self._triggers if trigger[0] not in "{["]
-        if expectation.demand.schema is not None:
+        if expectation.spec.schema is not None:
             inline = []
-        channels = dialect.channels
+        channels = markup.channels
         self._text_ends = Markers([*inline, channels.end] if channels else inline)
-        self._reasoning_ends = Markers([channels.end if channels else dialect.think_close])
+        self._reasoning_ends = Markers([channels.end if channels else markup.think_close])
 
     @property
     def free(self) -> bool:
@@ -80,8 +80,8 @@ class Scanner:
         return self.phase in ("start", "text")
 
     def feed(self, token: int) -> list[Span]:
-        vocabulary = self._dialect.vocabulary
-        if token in self._dialect.end_tokens:
+        vocabulary = self._markup.vocabulary
+        if token in self._markup.end_tokens:
             self.ended = True
             return []
         if symbol := vocabulary.symbols.get(token):
@@ -103,7 +103,7 @@ class Scanner:
         if self.phase == "header" or not held:
             return []
         if self.phase == "start":
-            return [] if self._expectation.demand.required else [("text", self._trimmed(held))]
+            return [] if self._expectation.spec.required else [("text", self._trimmed(held))]
         return [(self.phase, held)]
 
     def _advance(self) -> str:
@@ -118,9 +118,9 @@ class Scanner:
         elif self.phase == "reasoning":
             text, marker, self._held = self._reasoning_ends.split(self._held)
             if marker:
-                self.phase = "header" if self._dialect.channels else "start"
+                self.phase = "header" if self._markup.channels else "start"
                 self._thought = True
-                if self._expectation.demand.forced:
+                if self._expectation.spec.forced:
                     self._held = ""  # the rest of this token was sampled with no mask
         else:
             text, marker, self._held = self._text_ends.split(self._held)
@@ -131,14 +131,14 @@ class Scanner:
         return text
 
     def _begin(self) -> None:
-        dialect = self._dialect
+        markup = self._markup
         text = self._held.lstrip()
-        openers = [dialect.think_open, dialect.think_close, *self._triggers]
+        openers = [markup.think_open, markup.think_close, *self._triggers]
         opener = next((opener for opener in openers if text.startswith(opener)), None)
         if opener is None:
             if any(opener.startswith(text) for opener in openers):
                 return
-            if text[0] in dialect.vocabulary.tokens_by_symbol and self._triggers:
+            if text[0] in markup.vocabulary.tokens_by_symbol and self._triggers:
                 self._held = text[1:]  # such as Llama's <|python_tag|>, which may precede a call
                 self._begin()
             else:
@@ -147,13 +147,13 @@ class Scanner:
             self.phase, self._held = "call", self._triggers[opener] + text[len(opener) :]
         else:
             self.phase = "reasoning"
-            self._held = text.removeprefix(dialect.think_open)
+            self._held = text.removeprefix(markup.think_open)
 
     def _trimmed(self, text: str) -> str:
-        return text.lstrip() if self._thought or self._expectation.demand.forced else text
+        return text.lstrip() if self._thought or self._expectation.spec.forced else text
 
     def _read_header(self) -> None:
-        channels, expectation = self._dialect.channels, self._expectation
+        channels, expectation = self._markup.channels, self._expectation
         assert channels is not None
         header, found, rest = self._held.partition(channels.body)
         if not found:
@@ -162,10 +162,10 @@ class Scanner:
         recipient = _RECIPIENT.search(header)
         name = recipient[1] if recipient else ""
         self._aside = "commentary" in header
-        declared = name in expectation.demand.callable
+        declared = name in expectation.spec.callable
         if not declared and name in ("", "self", "user", "commentary"):
             self.phase = "reasoning" if name == "self" or "analysis" in header else "start"
-        elif expectation.demand.callable and expectation.calls_in_headers:
+        elif expectation.spec.callable and expectation.calls_in_headers:
             head = expectation.syntax.open + expectation.syntax.head(name)
             self.phase, self._held = "call", head.partition(found)[0] + found + rest
         else:
@@ -174,11 +174,11 @@ class Scanner:
 
 def _triggers(expectation: Expectation) -> dict[str, str]:
     """Each text that starts a call, and the same start in the model's proper syntax."""
-    syntax, demand = expectation.syntax, expectation.demand
-    if not demand.callable or expectation.calls_in_headers:
+    syntax, spec = expectation.syntax, expectation.spec
+    if not spec.callable or expectation.calls_in_headers:
         return {}
     triggers = {syntax.trigger: syntax.trigger} if syntax.trigger else {}
-    if not (demand.forced and syntax.trigger):
-        for name in demand.callable:
+    if not (spec.forced and syntax.trigger):
+        for name in spec.callable:
             triggers |= syntax.bare_triggers(name)
     return triggers

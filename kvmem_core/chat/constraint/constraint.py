@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.chat.compiler import Compiler, Matcher
-from kvmem_core.chat.rules import Rules
-from kvmem_core.chat.runaway import Brake
-from kvmem_core.chat.scanner import Expectation, Scanner
+from kvmem_core.chat.constraint.compiler import Compiler, Matcher
+from kvmem_core.chat.constraint.grammar import GrammarBuilder
+from kvmem_core.chat.constraint.loops import Brake
+from kvmem_core.chat.reply.scanner import Expectation, Scanner
 from kvmem_core.errors import KVMemError
 
 
@@ -16,33 +16,33 @@ class Constraint:
     def __init__(
         self, expectation: Expectation, compiler: Compiler, max_tokens: int | None
     ) -> None:
-        self._demand = demand = expectation.demand
-        self._vocabulary = expectation.dialect.vocabulary
+        self._spec = spec = expectation.spec
+        self._vocabulary = expectation.markup.vocabulary
         self._compiler = compiler
         self._scanner = Scanner(expectation)
         self._brake = Brake(compiler.kinds, max_tokens)
         self._json_calls = expectation.syntax.fields is None
         # With tool_choice="none" the tools stay in the prompt, so that its start does not change.
-        trigger = "" if demand.callable else expectation.syntax.trigger
+        trigger = "" if spec.callable else expectation.syntax.trigger
         self._banned = self._vocabulary.tokens_by_symbol.get(trigger)
 
-        compiler.check(demand)
-        rules = Rules(expectation)
+        compiler.check(spec)
+        rules = GrammarBuilder(expectation)
         self._matchers: list[Matcher] = []
         self._after_reasoning: list[Matcher] = []
         self._calls: list[Matcher] = []
-        if demand.forced or expectation.dialect.channels:
+        if spec.forced or expectation.markup.channels:
             self._after_reasoning = list(map(compiler.matcher, rules.openings(first=False)))
             if expectation.phase in ("start", "header"):
                 self._matchers = list(map(compiler.matcher, rules.openings(first=True)))
-        if demand.callable and not demand.forced and not expectation.calls_in_headers:
+        if spec.callable and not spec.forced and not expectation.calls_in_headers:
             self._calls = [compiler.matcher(rules.calls())]
 
     def mask(self) -> NDArray[np.bool_] | None:
         """None allows any token. Raises KVMemError if a grammar outgrows llguidance's limits."""
         compiler = self._compiler
         if not self._matchers:
-            if self._demand.forced:
+            if self._spec.forced:
                 return compiler.kinds.unfinished.copy()
             if self._banned is None:
                 return None
@@ -61,7 +61,7 @@ class Constraint:
         if scanner.ended:
             return
         self._brake.accept(token, self._vocabulary.piece(token))
-        if scanner.phase == "reasoning" or (scanner.free and not self._demand.forced):
+        if scanner.phase == "reasoning" or (scanner.free and not self._spec.forced):
             self._matchers = []
         elif self._matchers:
             alive = [matcher for matcher in self._matchers if matcher.consume_token(token)]

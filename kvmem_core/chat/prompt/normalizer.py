@@ -8,29 +8,27 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from kvmem_core.chat import builtin
-from kvmem_core.chat.dialect import Dialect, NativeTools
-from kvmem_core.chat.template import Habits, say
+from kvmem_core.chat.template import builtin
+from kvmem_core.chat.template.jinja import Capabilities, say
+from kvmem_core.chat.template.markup import Markup, NativeTools
 from kvmem_core.chat.values import Json, dumps
 
 
-class Layout:
+class Normalizer:
     """With no `native` tools, calls and results are written into the text of ordinary turns."""
 
     def __init__(
         self,
-        dialect: Dialect,
-        habits: Habits,
+        markup: Markup,
+        capabilities: Capabilities,
         native: NativeTools | None,
         escape: Callable[[Any], Any],
     ) -> None:
         self.native = native
-        self._dialect = dialect
-        self._habits = habits
+        self._markup = markup
+        self._capabilities = capabilities
         self._escape = escape
-        self._think = tuple(
-            map(dialect.vocabulary.spell, (dialect.think_open, dialect.think_close))
-        )
+        self._think = tuple(map(markup.vocabulary.spell, (markup.think_open, markup.think_close)))
 
     def arrange(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
         """The messages and the tools to hand to the template."""
@@ -44,7 +42,7 @@ class Layout:
             turns.insert(0, say("system", _join(system, builtin.instructions(tools))))
             tools = []
         turns = self._place_systems(turns)
-        return (turns if self._habits.any_order else _alternating(turns)), tools
+        return (turns if self._capabilities.any_order else _alternating(turns)), tools
 
     def _turns(self, messages: list[Json]) -> list[Json]:
         turns: list[Json] = []
@@ -61,7 +59,9 @@ class Layout:
                 turns += self._exchange(message, messages[at + 1 : end], calls)
                 calls += len(message["tool_calls"])
             else:
-                blank = "" if self._habits.empty_reply or message["role"] != "assistant" else " "
+                blank = (
+                    "" if self._capabilities.empty_reply or message["role"] != "assistant" else " "
+                )
                 turns.append(say(message["role"], self._text(message) or blank))
             at = end
         return turns
@@ -89,7 +89,7 @@ class Layout:
 
         calls, replies = [], []
         for at, (name, arguments) in enumerate(functions):
-            call_id = self._dialect.call_id(name, first_number + at)
+            call_id = self._markup.call_id(name, first_number + at)
             given = dumps(arguments) if self.native.string_arguments else arguments
             function = {"name": name, "arguments": given}
             calls.append({"id": call_id, "type": "function", "function": function})
@@ -113,8 +113,8 @@ class Layout:
         return [say("user", builtin.results(texts))] if texts else []
 
     def _place_systems(self, turns: list[Json]) -> list[Json]:
-        habits = self._habits
-        if habits.system and habits.late_system:
+        capabilities = self._capabilities
+        if capabilities.system and capabilities.late_system:
             return turns
         count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
         rest = [
@@ -124,7 +124,7 @@ class Layout:
         if not count:
             return rest
         text = _join(*(turn["content"] for turn in turns[:count]))
-        if habits.system:
+        if capabilities.system:
             return [say("system", text), *rest]
         if rest and rest[0]["role"] == "user":
             text = _join(text, rest.pop(0)["content"])

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvmem_core.chat import schema
-from kvmem_core.chat.demand import Demand
-from kvmem_core.chat.dialect import Dialect
-from kvmem_core.chat.encoder import Encoder
-from kvmem_core.chat.rules import json_rule, parameters_schema
-from kvmem_core.chat.runaway import TokenKinds
+from kvmem_core.chat.constraint.grammar import json_rule, parameters_schema
+from kvmem_core.chat.constraint.loops import TokenKinds
+from kvmem_core.chat.prompt.encoder import Encoder
+from kvmem_core.chat.spec import OutputSpec
+from kvmem_core.chat.template.markup import Markup
 from kvmem_core.chat.values import dumps
 from kvmem_core.errors import InvalidRequestError
 
@@ -24,11 +24,11 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=20_00
 
 
 class Compiler:
-    def __init__(self, dialect: Dialect, encoder: Encoder, width: int) -> None:
-        self._vocabulary = dialect.vocabulary
+    def __init__(self, markup: Markup, encoder: Encoder, width: int) -> None:
+        self._vocabulary = markup.vocabulary
         self._encoder = encoder
         self._pieces = pieces = (self._vocabulary.pieces() + [b""] * width)[:width]
-        ends = sorted(token for token in dialect.end_tokens if token < width)
+        ends = sorted(token for token in markup.end_tokens if token < width)
         if not ends:
             raise InvalidRequestError("tools and schemas need a model with an end-of-turn token")
         controls = {*ends, *(token for token in self._vocabulary.symbols if token < width)}
@@ -42,17 +42,17 @@ class Compiler:
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
         self.kinds = TokenKinds(pieces, ends)
 
-    def check(self, demand: Demand) -> None:
+    def check(self, spec: OutputSpec) -> None:
         """Compiles each schema alone, so that an error can say which one is at fault."""
-        for name, parameters in demand.callable.items():
+        for name, parameters in spec.callable.items():
             rule = json_rule(parameters_schema(parameters), lenient=True)
             _check(f"the parameters of tool {name!r}", rule)
-        if demand.schema is not None:
+        if spec.schema is not None:
             # Closing objects could hide that the branches of a oneOf overlap.
-            close = '"oneOf"' not in dumps(demand.schema)
-            rule = json_rule(schema.narrowed(demand.schema, close=close), lenient=False)
+            close = '"oneOf"' not in dumps(spec.schema)
+            rule = json_rule(schema.narrowed(spec.schema, close=close), lenient=False)
             _check("the schema in response_format", rule)
-            for node in schema.walk(demand.schema):
+            for node in schema.walk(spec.schema):
                 least = node.get("minProperties")
                 if isinstance(least, int) and least > max(1, len(schema.required(node))):
                     reason = "minProperties, because a grammar cannot keep keys distinct"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.chat.vocabulary import Vocabulary, alternation
+from kvmem_core.chat.template.vocabulary import Vocabulary, alternation
 
 Tokens = NDArray[np.int32]
 
@@ -53,6 +53,10 @@ class Encoder:
         if isinstance(value, dict):
             return {self._escape_key(key): self.escape(item) for key, item in value.items()}
         return value
+
+    @staticmethod
+    def unescape(text: str) -> str:
+        return text.replace(_BREAK, "")
 
     def _escape_key(self, key: str) -> str:
         """Some templates write a schema's keys as tags."""

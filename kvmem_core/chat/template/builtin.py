@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvmem_core.chat.syntax import Syntax
+from kvmem_core.chat.template.syntax import Syntax
 from kvmem_core.chat.values import Json, dumps
 
 _OPEN, _MIDDLE, _CLOSE = '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"

@@ -1,0 +1,1 @@
+"""The constraint: which tokens may come next in a reply."""

@@ -1,0 +1,1 @@
+"""Prompt in: messages to tokens."""

@@ -1,0 +1,1 @@
+"""Reply out: tokens to text, reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""What is learnt at load from a tokenizer and its chat template."""
