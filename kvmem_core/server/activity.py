@@ -34,29 +34,33 @@ class Turn:
     usage: Usage
     timing: Timing
     cache: CacheInfo
+    model: str
 
 
 @dataclass(frozen=True)
 class Failure:
-    """A request that was refused, failed or was cancelled."""
+    """A request that was refused, failed or was cancelled.
+
+    It has the error's code and not its message, which can quote the conversation.
+    """
 
     time: float
     namespace: str | None
     agent: str | None
     route: str
     status: int
-    message: str
+    code: str
 
     @classmethod
     def of(
-        cls, route: str, status: int, message: str, namespace: object, agent: object
+        cls, route: str, status: int, code: str, namespace: object, agent: object
     ) -> "Failure | None":
         """Build one from a request's unchecked values. None if it asked nothing of a model."""
         if not route.startswith("POST ") or route.startswith("POST /v1/agents/"):
             return None
         most = limits.MAX_NAME_CHARS
         space, id = (name[:most] if isinstance(name, str) else None for name in (namespace, agent))
-        return cls(time.time(), space, id, route[:most], status, message[:most])
+        return cls(time.time(), space, id, route[:most], status, code)
 
 
 class Activity:
@@ -86,9 +90,9 @@ class Activity:
             for field, (name, text) in _GAUGES.items()
         }
 
-    def finished(self, namespace: str, reply: Reply) -> None:
+    def finished(self, namespace: str, reply: Reply, model: str = "") -> None:
         usage, timing, cache = reply.usage, reply.timing, reply.cache
-        self.turns.appendleft(Turn(time.time(), namespace, usage, timing, cache))
+        self.turns.appendleft(Turn(time.time(), namespace, usage, timing, cache, model))
         self._turns.labels(cache.source, cache.match).inc()
         self._tokens.labels("reused").inc(usage.cached_tokens)
         self._tokens.labels("computed").inc(usage.prompt_tokens - usage.cached_tokens)
