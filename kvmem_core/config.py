@@ -105,7 +105,7 @@ class Config:
     progress: _Flag | None = None
     context_length: _Count | None = None
     revision: Name | None = None
-    wire_weights: _Flag | None = None
+    wire_weights: _Flag = True
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Config":

@@ -91,6 +91,12 @@ class CacheInfo:
 
 @dataclass(frozen=True)
 class Reply:
+    """A finished turn.
+
+    `schema_error` says why a structured reply fails its schema; `finish_reason` is then "length".
+    `stop_string` is the one of the request's `stop` that ended the reply.
+    """
+
     text: str
     finish_reason: FinishReason
     usage: Usage
@@ -100,6 +106,8 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     invalid_tool_calls: list[InvalidToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
+    schema_error: str = ""
+    stop_string: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING
 
+from kvmem_core.embeddings import Embedder
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import (
     CapacityError,
@@ -40,6 +41,7 @@ __all__ = [
     "Chunk",
     "Client",
     "ContextLengthError",
+    "Embedder",
     "Engine",
     "EngineClosedError",
     "InvalidRequestError",

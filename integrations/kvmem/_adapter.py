@@ -30,7 +30,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"kvmem.{extra} needs {error.name}. In your clone of kvmem, run: "
+            f"kvmem.{extra.replace('-', '_')} needs {error.name}. In your clone of kvmem, run: "
             f'pip install ".[{extra}]" (the extra is kvmem[{extra}])',
             name=error.name,
         ) from error

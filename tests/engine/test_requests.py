@@ -33,7 +33,8 @@ def engine(model, tmp_path):
 
 def test_the_public_names():
     assert kvmem.__all__ == [
-        *("AgentInfo", "CapacityError", "Chunk", "Client", "ContextLengthError", "Engine"),
+        *("AgentInfo", "CapacityError", "Chunk", "Client", "ContextLengthError", "Embedder"),
+        "Engine",
         *("EngineClosedError", "InvalidRequestError", "InvalidToolCall", "KVMemError", "Reply"),
         *("RequestTimeoutError", "StorageError", "ToolCall", "ToolCallDelta"),
         "UnsupportedModelError",

@@ -3,6 +3,7 @@
 from kvmem._adapter import needs_extra
 
 with needs_extra("langchain"):
+    from kvmem.langchain._embeddings import KVMemEmbeddings
     from kvmem.langchain._model import ChatKVMem
 
-__all__ = ["ChatKVMem"]
+__all__ = ["ChatKVMem", "KVMemEmbeddings"]
