@@ -30,6 +30,7 @@ SYSTEM = "You are a helpful assistant. Be brief."
 DATE = datetime.date(2024, 7, 26)  # what kvmem tells a template by default
 _AT_ONCE = 16
 _MAX_TOKENS = {"no call": 48, "long text": 400, "reasoning": 400}
+_CLOCK = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
 _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 
 
@@ -68,6 +69,8 @@ class Unconstrained:
         self.engine = Engine(model, disk_budget=0, kv_bits=16)
         self.engine._chat.history = lambda *_: None  # or it would prefill our own rendering
         self._tokenizer = load_tokenizer(locate(model))._tokenizer
+        source = self._tokenizer.chat_template
+        self._tokenizer.chat_template = _CLOCK.sub(lambda m: repr(DATE.strftime(m[1])), source)
 
     def turn(self, task: Task, messages: list[Json], **options: object) -> Turn:
         prompt = self._tokenizer.apply_chat_template(
@@ -75,7 +78,6 @@ class Unconstrained:
             tools=TOOLS[task.tools],
             add_generation_prompt=True,
             enable_thinking=task.kind == "reasoning",
-            strftime_now=DATE.strftime,
             return_dict=False,
         )
         request = self.engine._prepare(messages[1:2], {**options, "top_logprobs": 0})
