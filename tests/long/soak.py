@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvmem import Engine
-from kvmem_core.chat import encoder
+from kvmem_core.chat.prompt import encoder
 from tests.helpers import check, folder_bytes, follow_up
 from tests.tiny import build, conversation, text
 
