@@ -22,6 +22,8 @@ from kvmem_core import limits
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.validation import must_be, reject_unknown, validate
 
+_YEAR = 365 * 24 * 3600  # much longer would overflow a lock's or a socket's timeout
+
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -82,7 +84,6 @@ Name = Annotated[StrictStr, Field(max_length=limits.MAX_NAME_CHARS), AfterValida
 _Count = Annotated[StrictInt, Field(ge=0)]
 _Share = Annotated[StrictFloat, *_between(0, 1)]
 _Penalty = Annotated[StrictFloat, *_between(-2, 2)]
-_Positive = Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)]
 _Bias = Annotated[StrictFloat, *_between(-100, 100)]
 _TokenId = Annotated[int, Field(ge=0), must_be("keyed by a token id")]  # JSON's keys are strings
 _Stop = Annotated[
@@ -123,9 +124,9 @@ class Options:
     reasoning_budget: _Count | None = None
     template_args: dict[StrictStr, JsonValue] | None = None
     template_date: _Date | None = None
-    repetition_penalty: _Positive = 1.0
+    repetition_penalty: Annotated[StrictFloat, *_between(0.01, 100)] = 1.0
     logit_bias: dict[_TokenId, _Bias] | None = None
-    timeout: _Positive | None = None
+    timeout: Annotated[StrictFloat, Field(gt=0, le=_YEAR)] | None = None
 
     @classmethod
     def parse(

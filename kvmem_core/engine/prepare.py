@@ -32,6 +32,11 @@ def prepare(
     started = time.perf_counter()
     chat, context_length = core.chat, core.model.context_length
     options = Options.parse(arguments)
+    if (token := max(options.logit_bias or [0])) >= core.model.vocab_size:
+        raise InvalidRequestError(
+            f"logit_bias names the token {token}, but the model's ids end at "
+            f"{core.model.vocab_size - 1}"
+        )
     prompt = chat.prompt(messages, options, context_length)
     tokens = prompt.tokens if generate else prompt.tokens[: prompt.end]
     if not len(tokens):
@@ -69,7 +74,7 @@ def prepare(
             prompt,
             chat.parser(prompt),
             chat.constraint(prompt),
-            Sampler(options),
+            Sampler(options, tokens),
             min(options.max_tokens or room, room),
         )
     return request

@@ -1,13 +1,23 @@
-"""Finding a model's files, on this machine or on the Hugging Face hub."""
+"""Finding a model's files, here or on the Hugging Face hub, and reading its sampling defaults."""
 
 import contextlib
 import functools
+import json
+import logging
 import os
 from pathlib import Path
+from typing import Any
 
-from kvmem_core.errors import UnsupportedModelError
+from kvmem_core.errors import InvalidRequestError, UnsupportedModelError
+from kvmem_core.options import Options
+
+log = logging.getLogger("kvmem")
 
 _PATTERNS = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def locate(model: str, *, trust_remote_code: bool = False, revision: str | None = None) -> Path:
@@ -22,6 +32,28 @@ def locate(model: str, *, trust_remote_code: bool = False, revision: str | None 
     if not (folder / "config.json").is_file():
         raise UnsupportedModelError(f"{model!r} is not a model: it has no config.json")
     return folder
+
+
+def sampling_defaults(folder: Path) -> dict[str, Any]:
+    """Return the request options that the model's generation_config.json recommends.
+
+    A file or a value that cannot be used is left out with a warning: the model still runs.
+    """
+    path = folder / "generation_config.json"
+    try:
+        settings = dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        log.warning("%s is ignored: %s", path, error)
+        return {}
+    defaults = {}
+    for name in settings.keys() & _SAMPLING:
+        # Some write top_k=-1 for no limit.
+        if settings[name] is not None and (name, settings[name]) != ("top_k", -1):
+            try:
+                defaults[name] = getattr(Options.parse({name: settings[name]}), name)
+            except InvalidRequestError as error:
+                log.warning("A value in %s is ignored: %s", path, error)
+    return defaults | ({"temperature": 0.0} if settings.get("do_sample") is False else {})
 
 
 def _from_hub(model: str, patterns: list[str], revision: str | None) -> Path:

@@ -18,8 +18,11 @@ _GREEDY_BELOW = 1e-5
 
 
 class Sampler:
-    def __init__(self, options: Options) -> None:
+    """One request's sampling state. `prompt` counts towards `repetition_penalty` only."""
+
+    def __init__(self, options: Options, prompt: Sequence[int] | np.ndarray = ()) -> None:
         self.options = options
+        self._prompt = np.unique(np.asarray(prompt if options.repetition_penalty != 1 else (), int))
         self.greedy = options.temperature < _GREEDY_BELOW
         self.filters = not self.greedy and bool(options.top_k or options.top_p < 1)
         self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
@@ -37,14 +40,23 @@ class Sampler:
         self._key = None
 
     def bias(self, mask: np.ndarray | None, size: int) -> np.ndarray | None:
+        """What to add to the logits: `logit_bias`, the two additive penalties, and the mask."""
         presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
-        penalised = bool((presence or frequency) and self.counts)
-        if mask is None and not penalised:
+        penalised, given = bool((presence or frequency) and self.counts), self.options.logit_bias
+        if mask is None and not penalised and not given:
             return None
         bias = np.zeros(size, np.float32)
         if penalised:
             bias[list(self.counts)] = -presence - frequency * np.array(list(self.counts.values()))
+        if given:
+            bias[list(given)] += list(given.values())
         return bias if mask is None else np.where(mask, bias, np.float32(-np.inf))
+
+    def repetition(self, size: int) -> np.ndarray:
+        """`repetition_penalty` for each token of the prompt and the reply, and 1 for the others."""
+        factors = np.ones(size, np.float32)
+        factors[self._prompt] = factors[list(self.counts)] = self.options.repetition_penalty
+        return factors
 
 
 class Sample(NamedTuple):
@@ -64,6 +76,9 @@ class Draw:
         self._samplers = samplers
         self._raw = scores = to_numpy(logits) if xp is np else logits.astype(mx.float32)
         size = scores.shape[-1]
+        if any(sampler.options.repetition_penalty != 1 for sampler in samplers):
+            factors = xp.array(np.stack([sampler.repetition(size) for sampler in samplers]))
+            scores = xp.where(scores > 0, scores / factors, scores * factors)
         biases = [sampler.bias(mask, size) for sampler, mask in zip(samplers, masks, strict=True)]
         if any(bias is not None for bias in biases):
             rows = [np.zeros(size, np.float32) if bias is None else bias for bias in biases]

@@ -29,6 +29,8 @@ def draw(samplers, mask=None, logits=None):
         ({"top_p": 0.7}, None, [0, 0.5, 0, 0.3]),
         ({"top_p": 0}, None, [0, 1, 0, 0]),
         ({"min_p": 0.2}, None, [0, 0.5, 0.15, 0.3]),
+        ({"logit_bias": {0: np.log(4), 1: -100}}, None, [0.2, 0, 0.15, 0.3]),
+        ({"logit_bias": {0: 100, 1: -100}}, np.array([False, True, False, False]), [0, 1, 0, 0]),
         ({"top_k": 2}, np.array([True, False, True, True]), [0, 0, 0.15, 0.3]),
     ],
 )
@@ -46,6 +48,17 @@ def test_penalties_move_on_and_logprobs_stay_the_models_own():
     assert [sample.token for sample in samples] == [1, 3, 2]
     assert samples[2].logprob.logprob == pytest.approx(np.log(0.15))
     assert samples[2].logprob.top == pytest.approx({1: np.log(0.5), 3: np.log(0.3)})
+
+
+def test_repetition_penalty_scales_the_prompts_and_the_replys_tokens_in_its_own_row():
+    def tokens(logits):
+        penalised = sampling.Sampler(Options(temperature=0, repetition_penalty=2), prompt=[0, 0])
+        samplers = [penalised, sampling.Sampler(Options(temperature=0), prompt=[0])]
+        steps = [draw(samplers, logits=np.array(logits, np.float32)) for _ in range(3)]
+        return [[step[row].token for step in steps] for row in range(2)]
+
+    assert tokens([4, 3, 2.5, 1.9]) == [[1, 2, 0], [0, 0, 0]]  # a positive logit is divided
+    assert tokens([-1, -1.2, -1.5, -2.1]) == [[1, 2, 0], [0, 0, 0]]  # a negative one multiplied
 
 
 @pytest.mark.parametrize("value, finite", [(np.nan, False), (np.inf, False), (-np.inf, True)])
