@@ -15,9 +15,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from kvmem_core.backends.base import Span
+from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
-from kvmem_core.kernels.base import Span
-from kvmem_core.kernels.cuda import CudaKernels
 
 LAYERS, HEADS, KV_HEADS, WIDTH = 32, 32, 8, 128
 

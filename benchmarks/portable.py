@@ -18,9 +18,9 @@ import mlx.core as mx
 import numpy as np
 
 from benchmarks.common import publish
+from kvmem_core.backends.base import Span
+from kvmem_core.backends.portable.group import STRATEGIES, PortableKernels, Strategy
 from kvmem_core.cache.spec import PAGE, GroupSpec
-from kvmem_core.kernels.base import Span
-from kvmem_core.kernels.portable import STRATEGIES, PortableKernels, Strategy
 
 SPEC, HEADS = GroupSpec(1, 8, 128, 128, "bfloat16", 4), 32
 VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze"}

@@ -34,8 +34,9 @@ def doctor(
     model: str | None, text: Path | None, tokens: int, as_json: bool, **options: Any
 ) -> None:
     """Check this machine and a model (default: the demo's), and measure the cache's loss."""
+    from kvmem_core.backends import device
+    from kvmem_core.backends.select import backend_name
     from kvmem_core.engine.quality import measure
-    from kvmem_core.kernels import device
     from kvmem_core.model.model import Model
 
     config = Config.parse(options)
@@ -43,7 +44,7 @@ def doctor(
     found: dict[str, Any] = {
         "versions": {name: version(name) for name in ("kvmem", "mlx", "mlx-lm")},
         "device": device.kind(),
-        "kernels": device.choose_kernels(config.kernels),
+        "kernels": backend_name(config.kernels),
     }
     found["warnings"] = _idle_gpu() if found["device"] == "cpu" else []
     if not as_json:
@@ -55,7 +56,7 @@ def doctor(
     ids = loaded.tokenizer.encode(sample[: 16 * tokens])[: min(tokens, loaded.context_length)]
     if len(ids) < 4 * PAGE:
         raise click.ClickException(f"measuring the loss takes {4 * PAGE} tokens of text at least")
-    found |= _describe(loaded, config)
+    found |= _describe(loaded)
     losses = measure(loaded, [np.array(ids, np.int32)], _BITS)
     for bits, cache in found["kv_bits"].items():
         cache |= dataclasses.asdict(losses[bits])
@@ -85,14 +86,14 @@ def _idle_gpu() -> list[str]:
     return [f"{card} is unused. To use it, run: {_CUDA_FIX.format(version('mlx'))}"]
 
 
-def _describe(model: "Model", config: Config) -> dict[str, Any]:
-    budget = model.spare_memory if config.memory_budget is None else config.memory_budget
-    specs = {bits: model.layout(bits).spec for bits in _BITS}
+def _describe(model: "Model") -> dict[str, Any]:
+    budget = model.share.budget
+    specs = {bits: model.spec(bits) for bits in _BITS}
     lengths = [n for n in _LENGTHS if n <= model.context_length] or [model.context_length]
     return {
         "model": model.name,
-        "architecture": model.model_type,
-        "weight_bytes": model.weight_bytes,
+        "architecture": model.weights.settings["model_type"],
+        "weight_bytes": model.weights.nbytes,
         "context_length": model.context_length,
         "path": "fast" if model.route.paged_decode else "slow: agents decode one at a time",
         "layers": _layers(specs[16]),

@@ -1,1 +1,5 @@
-"""Attention over pages, once for each kind of device."""
+"""The former name of `kvmem_core.backends`, until its importers have moved."""
+
+from kvmem_core.backends import device
+
+__all__ = ["device"]

@@ -3,14 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
 
-# Looks a value up by key, or computes and keeps it.
-Memo = Callable[[str, Callable[[], str]], str]
+from kvmem_core.backends.backend import Memo
 
 _WEIGHTS = ("model*.safetensors", "adapters.safetensors")
 _SETTINGS = (
@@ -21,21 +19,20 @@ _PIECE_BYTES = 16 << 20
 
 
 def fingerprint(folder: Path, memo: Memo) -> str:
-    """Independent of where the folder lies. Weights are read again only when they change."""
-    hashes = {}
-    for path in (path for pattern in _SETTINGS for path in folder.glob(pattern)):
-        hashes[path.name] = _hash_file(path)
+    """Hash a folder, wherever it lies. Weights are read again only when they change."""
+    hashes = {path.name: _hash_file(path) for name in _SETTINGS for path in folder.glob(name)}
     weights = sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
-    # ctime moves with any write, even one that puts mtime back.
-    stamps = [
-        (path.name, (stat := path.stat()).st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for path in weights
-    ]
     hashes["weights"] = memo(
-        f"weights {_hash_json([str(folder.resolve()), stamps])}",
+        f"weights {_hash_json([str(folder.resolve()), stamps(weights)])}",
         lambda: _hash_json([_hash_file(path) for path in weights]),
     )
     return _hash_json(hashes)
+
+
+def stamps(paths: list[Path]) -> list[tuple[str | int, ...]]:
+    """Identify files without reading them. ctime moves even with a write that puts mtime back."""
+    stats = {path.name: path.stat() for path in paths if path.is_file()}
+    return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
 
 
 def _hash_json(value: object) -> str:

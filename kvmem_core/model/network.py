@@ -1,7 +1,7 @@
 """Running a model's own code over any mix of decodes and prefill chunks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,14 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
+from kvmem_core.backends.backend import Backend
+from kvmem_core.backends.base import Array, Pass, Span
+from kvmem_core.backends.pacing import Pacer
+from kvmem_core.backends.states import StateStorage
 from kvmem_core.cache.keys import Tokens
-from kvmem_core.kernels.base import Array, GroupKernels, Pass, Span
-from kvmem_core.model.layout import AttentionLayer, Layout, RecurrentLayer, dtype_name
-from kvmem_core.model.pacing import Pacer
+from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer, dtype_name
 from kvmem_core.model.seam import DenseCache, PagedCache
-from kvmem_core.model.states import StateStorage
+from kvmem_core.model.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Route:
     paged_decode: bool = True  # else sequences decode one at a time, over dense caches
     paged_prefill: bool = True
     mixed: bool = True  # decodes and chunks share a pass, each token a row of its own
+    latent: bool = False  # the caches are read as absorbed attention
+    shortcuts: bool = False  # the backend's switch is on
 
 
 @dataclass(frozen=True)
@@ -39,71 +43,26 @@ class Part:
 
 @dataclass
 class Output:
-    """Lazy. Evaluate `pending`, then `keep` the states: a failed step then changes nothing."""
+    """A step's lazy results. Evaluate `pending`, then call `keep`: until then nothing changes."""
 
     logits: Array | None = None
     pending: list[Array] = field(default_factory=list)
     states: list[tuple[list[int], list[mx.array]]] = field(default_factory=list)
 
 
-class Head:
-    """Picks rows before the vocabulary projection, which would otherwise dominate a prefill."""
-
-    def __init__(self, model: Any) -> None:
-        self.rows: np.ndarray | None = None
-        blocks = model.layers
-        owners = (
-            module
-            for module in model.modules()
-            for child in module.values()
-            if isinstance(child, list) and child and child[0] is blocks[0]
-        )
-        trunk = next(owners, model)
-        base, head = type(trunk), self
-
-        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-            return head.pick(base.__call__(module, *args, **kwargs))
-
-        trunk.__class__ = type(base.__name__, (base,), {"__call__": call})
-
-    def pick(self, hidden: Any) -> Any:
-        if self.rows is None or getattr(hidden, "ndim", 0) != 3:
-            return hidden
-        rows, self.rows = self.rows, None
-        flat = hidden.reshape(-1, 1, hidden.shape[-1])
-        return flat[rows if isinstance(hidden, np.ndarray) else mx.array(rows)]
-
-
 class Network:
-    def __init__(
-        self,
-        model: Any,
-        head: Head,
-        layout: Layout,
-        route: Route,
-        kernels: Sequence[GroupKernels],
-        *,
-        taped: bool,
-        starts_early: bool,
-    ) -> None:
-        self._model = model
-        self._head = head
-        self._layout = layout
-        self.route = route
-        self.spec = layout.spec
-        self.kernels = kernels
-        self.states = StateStorage(layout.spec.state)
-        self.starts_early = starts_early
-        self._replayer = None
-        if taped:
-            from kvmem_core.model.replay import Replayer  # which needs Numba
+    """A model with page pools and recurrent states: the forward pass of one engine."""
 
-            self._replayer = Replayer(kernels)
+    def __init__(self, weights: Weights, layers: LayerMap, route: Route, backend: Backend) -> None:
+        self._weights, self._layers, self.route, self.spec = weights, layers, route, layers.spec
+        self.kernels = [backend.kernels(group) for group in self.spec.groups]
+        self.states = StateStorage(self.spec.state)
+        self.starts_early = backend.starts_early
+        self._replayer = backend.replayer(self.kernels) if route.shortcuts else None
 
     def forward(self, parts: Sequence[Part]) -> Output:
-        """The logits are `[rows, vocabulary]`, in the order of the parts."""
-        output = Output()
-        logits = []
+        """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
+        output, logits = Output(), []
         for batch in self._batches(parts):
             tokens = np.concatenate([part.tokens for part in batch])
             slots = [part.state for part in batch if part.state is not None]
@@ -117,13 +76,14 @@ class Network:
         return output
 
     def follow(self, before: Output, tokens: Array, parts: Sequence[Part]) -> Output:
-        """The decode after `before`, built while that runs. `tokens` stand in for the parts'."""
+        """Build the decode after `before` while that runs. `tokens` stand in for the parts'."""
         output = Output()
         state = before.states[0][1] if before.states else None
         output.logits = self._pass(parts, tokens, state, output, early=False)  # the device is busy
         return output
 
     def keep(self, output: Output) -> None:
+        """Commit a step's recurrent states. Call it after `output.pending` is evaluated."""
         for slots, arrays in output.states:
             self.states.put(slots, arrays)
 
@@ -141,71 +101,46 @@ class Network:
         return batches
 
     def _pass(
-        self,
-        parts: Sequence[Part],
-        tokens: Array,
-        state: list[mx.array] | None,
-        output: Output,
-        early: bool,
+        self, parts: Sequence[Part], tokens: Array, state: Any, output: Output, early: bool
     ) -> Array:
         steps = [k.begin([part.spans[g] for part in parts]) for g, k in enumerate(self.kernels)]
         positions = np.concatenate([np.arange(p.start, p.start + len(p.tokens)) for p in parts])
         ends = np.cumsum([len(part.tokens) for part in parts])
         rows = [r for p, end in zip(parts, ends, strict=True) for r in range(end - p.logits, end)]
+        recurrent: list[ArraysCache] = []
+
+        def run(inputs: Array, offset: Any, steps: Sequence[Pass]) -> Array:
+            paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
+            kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape), early)
+
+            def build(layer: AttentionLayer | RecurrentLayer) -> Any:
+                if isinstance(layer, AttentionLayer):
+                    group = self.spec.groups[layer.group]
+                    return kind(steps[layer.group], group, layer.layer, offset, pacer)
+                recurrent.append(cache := ArraysCache(len(layer.fields)))
+                if state:
+                    cache.cache = [None if at is None else state[at] for at in layer.fields]
+                return cache
+
+            picked = rows if len(rows) < len(tokens) else None
+            logits = self._weights(inputs, self._layers.caches(build), self.route.shortcuts, picked)
+            return logits.reshape(-1, logits.shape[-1])
+
         if self._replayer and len(parts) == len(tokens) == len(rows):
-            logits = self._replayer.decode(self._run, tokens, positions, steps)
+            logits = self._replayer.decode(run, tokens, positions, steps)
             if logits is not None:
                 return logits
         # A decode's position is an array, or MLX would make one for each use of the number.
         if len(parts) == 1 and (len(tokens) > 1 or not self.route.paged_decode):
-            inputs, offset = mx.array(tokens[None]), parts[0].start
+            logits = run(mx.array(tokens[None]), parts[0].start, steps)
         else:
-            inputs, offset = mx.array(tokens[:, None]), mx.array(positions.astype(np.int32))
-        recurrent: list[ArraysCache] = []
-
-        def resume(layer: RecurrentLayer) -> ArraysCache:
-            cache = ArraysCache(len(layer.fields))
-            if state:
-                cache.cache = [None if place is None else state[place] for place in layer.fields]
-            recurrent.append(cache)
-            return cache
-
-        self._head.rows = np.array(rows or [0], np.int32) if len(rows) < len(tokens) else None
-        try:
-            logits = self._run(inputs, offset, steps, resume, early)
-        finally:
-            self._head.rows = None
-        for step in steps:
-            output.pending += step.pending()
+            logits = run(mx.array(tokens[:, None]), mx.array(positions.astype(np.int32)), steps)
+        output.pending += [array for step in steps for array in step.pending()]
         if slots := [part.state for part in parts if part.state is not None]:
             arrays = [array for cache in recurrent for array in cache.cache if array is not None]
-            self._check_state(arrays, len(parts))
+            expected = [((len(parts), *f.shape), f.dtype) for f in self.spec.state]
+            if [(array.shape, dtype_name(array)) for array in arrays] != expected:
+                raise TypeError("the model's recurrent state changes its shape or dtype")
             output.states.append((slots, arrays))
             output.pending += arrays
         return logits
-
-    def _run(
-        self,
-        inputs: Array,
-        offset: Any,
-        steps: Sequence[Pass],
-        resume: Callable[[RecurrentLayer], ArraysCache] | None = None,
-        early: bool = False,
-    ) -> Array:
-        paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
-        kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape), early)
-
-        def build(layer: AttentionLayer | RecurrentLayer) -> Any:
-            if isinstance(layer, RecurrentLayer):
-                assert resume
-                return resume(layer)
-            group = self.spec.groups[layer.group]
-            return kind(steps[layer.group], group, layer.layer, offset, pacer)
-
-        logits = self._head.pick(self._model(inputs, cache=self._layout.caches(build)))
-        return logits.reshape(-1, logits.shape[-1])
-
-    def _check_state(self, arrays: list[mx.array], batch: int) -> None:
-        for array, expected in zip(arrays, self.spec.state, strict=True):
-            if array.shape != (batch, *expected.shape) or dtype_name(array) != expected.dtype:
-                raise TypeError("the model's recurrent state changes its shape or dtype")

@@ -7,8 +7,9 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
-from kvmem_core.kernels.base import Array, Span
+from kvmem_core.backends.base import Array, Span, to_numpy
 from kvmem_core.model.network import Network, Part
+from kvmem_core.model.weights import Weights
 
 # Each step lists (sequence, start, end): lone chunks, a decode beside a chunk, a ragged decode.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
@@ -17,18 +18,14 @@ _SAMPLED_LOGITS = 32
 _TOLERANCE, _FLOAT32_TOLERANCE, _WIDEST_TOLERANCE = 0.06, 0.01, 0.2
 
 
-def to_numpy(array: Array) -> np.ndarray:
-    return np.asarray(array if isinstance(array, np.ndarray) else array.astype(mx.float32))
-
-
 class Probe:
-    def __init__(self, model: Any, vocabulary: int) -> None:
-        self._tokens = (np.arange(1, 2 * _LENGTH + 1, dtype=np.int32) * 7919 % vocabulary).reshape(
-            2, _LENGTH
-        )
-        self._model = model
-        self.caches = make_prompt_cache(model)
-        self._expected = _centered(to_numpy(model(mx.array(self._tokens), cache=self.caches)))
+    """Holds mlx-lm's own logits and caches for two short sequences."""
+
+    def __init__(self, weights: Weights, vocabulary: int) -> None:
+        tokens = np.arange(1, 2 * _LENGTH + 1, dtype=np.int32) * 7919 % vocabulary
+        self._weights, self._tokens = weights, tokens.reshape(2, _LENGTH)
+        self.caches = make_prompt_cache(weights.module)
+        self._expected = _centered(to_numpy(weights(mx.array(self._tokens), self.caches)))
         if not np.isfinite(self._expected).all():
             raise FloatingPointError("its logits are not finite")
         self.vocab_size: int = self._expected.shape[-1]
@@ -39,8 +36,8 @@ class Probe:
         stride = max(1, self.vocab_size // _SAMPLED_LOGITS)
         return [float(f"{x:.4g}") for x in self._expected[:, 1::2, ::stride].ravel()]
 
-    def errors(self, network: Network) -> list[float]:
-        """How far each row of its logits is from the stock one. It must have no pages yet."""
+    def check(self, network: Network) -> None:
+        """Raise unless a network with empty pools gives the stock logits, but for rounding."""
         for kernels in network.kernels:
             kernels.exact.resize(2)
         errors: list[float] = []
@@ -50,10 +47,7 @@ class Probe:
             network.keep(output)
             expected = np.stack([self._expected[sequence, end - 1] for sequence, _, end in step])
             errors += _distances(output.logits, expected)
-        return errors
-
-    def judge(self, errors: list[float], dtypes: set[str]) -> None:
-        """Raises unless rounding to the pages' `dtypes` explains the errors."""
+        dtypes = {group.dtype for group in network.spec.groups}
         # Rounding can tip one token to another expert, so a single row gets more slack.
         error = np.max([np.median(errors), np.max(errors) / 4])
         if error <= (_FLOAT32_TOLERANCE if dtypes == {"float32"} else _TOLERANCE):
@@ -63,11 +57,11 @@ class Probe:
             raise FloatingPointError(f"its logits differ from mlx-lm's by {np.max(errors):.0%}")
 
     def _sensitivity(self, precision: float) -> float:
-        """How far mlx-lm's own logits move when its cache is off by a rounding error.
+        """Measure how far mlx-lm's own logits move when its cache is off by a rounding error.
 
         A deep model with sharp attention can amplify that to a tenth.
         """
-        caches, random = make_prompt_cache(self._model), np.random.default_rng(0)
+        caches, random = make_prompt_cache(self._weights.module), np.random.default_rng(0)
 
         def nudged(x: Any) -> Any:
             if not (isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)):
@@ -77,7 +71,7 @@ class Probe:
 
         errors = []
         for at in range(_LENGTH):
-            logits = self._model(mx.array(self._tokens[:, at : at + 1]), cache=caches)
+            logits = self._weights(mx.array(self._tokens[:, at : at + 1]), caches)
             errors += _distances(logits[:, 0], self._expected[:, at])
             for cache in caches:
                 for part in getattr(cache, "caches", [cache]):
@@ -86,10 +80,8 @@ class Probe:
 
     def _part(self, network: Network, sequence: int, start: int, end: int) -> Part:
         span = Span(start, end - start, np.array([~sequence], np.int32))
-        state = sequence if network.spec.state else None
-        return Part(
-            self._tokens[sequence, start:end], start, [span] * len(network.kernels), state, 1
-        )
+        tokens, state = self._tokens[sequence, start:end], sequence if network.spec.state else None
+        return Part(tokens, start, [span] * len(network.kernels), state, 1)
 
 
 def _distances(logits: Array, expected: np.ndarray) -> list[float]:

@@ -1,8 +1,8 @@
 """Where mlx-lm's model code meets our pages.
 
-The model gets our caches. A paged cache stores the new keys and returns a handle in their place,
-and `attention`, which stands in for mlx-lm's function in this one model, runs the kernels on the
-handle. A dense cache returns real arrays, for models that look at the keys themselves.
+The model gets our caches. A paged cache stores the new keys and returns itself in their place,
+and `attention`, which stands in for mlx-lm's function in this one model, runs the kernels on its
+pages. A dense cache returns real arrays, for models that look at the keys themselves.
 """
 
 from dataclasses import dataclass
@@ -11,15 +11,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import base
 
+from kvmem_core.backends.base import Array, Pass
+from kvmem_core.backends.pacing import Pacer
 from kvmem_core.cache.spec import GroupSpec
-from kvmem_core.kernels.base import Array, Pass
-from kvmem_core.model.pacing import Pacer
-from kvmem_core.model.rebind import rebind
-
-
-def attach(model: Any) -> None:
-    for module in model.modules():
-        rebind(module, scaled_dot_product_attention=attention)
 
 
 def _by_token(x: Array) -> Array:
@@ -37,16 +31,8 @@ class _WindowMask:
 
 
 @dataclass(frozen=True)
-class _Handle:
-    step: Pass
-    spec: GroupSpec
-    layer: int
-    pacer: Pacer
-
-
-@dataclass(frozen=True)
 class _RotaryKeys:
-    """Absorbed attention scores these itself, and passes the scores as the mask.
+    """Stands in for the rotary keys. Absorbed attention scores them, and passes that as the mask.
 
     As an identity matrix they turn that mask into the scaled rotary queries, which we need.
     """
@@ -67,7 +53,7 @@ def attention(
     sinks: Array | None = None,
 ) -> Array:
     # Layers that share another's keys pass no cache, so the keys decide.
-    if not isinstance(keys, _Handle):
+    if not isinstance(keys, PagedCache):
         return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
     spec = keys.spec
     if values is not keys:
@@ -84,12 +70,15 @@ def attention(
     return output.reshape(batch, length, heads, spec.value_dim).transpose(0, 2, 1, 3)
 
 
+@dataclass(eq=False)
 class PagedCache:
-    """`offset` is each row's position: a vector where the rows are different sequences."""
+    """One layer's cache for one pass, with the methods that mlx-lm's models call."""
 
-    def __init__(self, step: Pass, spec: GroupSpec, layer: int, offset: Any, pacer: Pacer) -> None:
-        self._handle = _Handle(step, spec, layer, pacer)
-        self.offset = offset
+    step: Pass
+    spec: GroupSpec
+    layer: int
+    offset: Any  # each row's position: a vector where the rows are different sequences
+    pacer: Pacer
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
@@ -97,24 +86,24 @@ class PagedCache:
         return _WindowMask(window_size) if window_size else None
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Any, Any]:
-        handle = self._handle
-        if handle.spec.latent:
-            joined = mx.concatenate([keys, values], axis=-1)
-            handle.step.append(handle.layer, _by_token(joined), None)
-            return handle, _RotaryKeys(values)
-        handle.step.append(handle.layer, _by_token(keys), _by_token(values))
-        return handle, handle
+        if self.spec.latent:
+            self.step.append(self.layer, _by_token(mx.concatenate([keys, values], axis=-1)), None)
+            return self, _RotaryKeys(values)
+        self.step.append(self.layer, _by_token(keys), _by_token(values))
+        return self, self
+
+    def keys_and_values(self) -> tuple[Any, Any]:  # for a later layer that shares this cache
+        return self, self
 
 
 class DenseCache(PagedCache):
-    """For one sequence at a time. Only the layer in hand is ever dequantized."""
+    """Returns real arrays, for one sequence at a time. It dequantizes only the layer in hand."""
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
     ) -> Any:
-        spec = self._handle.spec
-        past = self.offset - spec.first_position(self.offset)
-        window = window_size or spec.window
+        past = self.offset - self.spec.first_position(self.offset)
+        window = window_size or self.spec.window
         if window and past + length > window:
             return base.create_causal_mask(length, past, window)
         if length == 1:
@@ -124,9 +113,12 @@ class DenseCache(PagedCache):
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Any, Any]:
         super().update_and_fetch(keys, values)
         self.offset += keys.shape[2]
-        handle = self._handle
-        all_keys, all_values = handle.step.fetch(handle.layer, 0)
-        handle.pacer.reached(all_keys)
-        if all_values is None:
-            all_keys, all_values = mx.split(all_keys, [handle.spec.value_dim], axis=-1)
-        return all_keys[None].astype(keys.dtype), all_values[None].astype(values.dtype)
+        self._dtype = keys.dtype
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        keys, values = self.step.fetch(self.layer, 0)
+        self.pacer.reached(keys)
+        if values is None:
+            keys, values = mx.split(keys, [self.spec.value_dim], axis=-1)
+        return keys[None].astype(self._dtype), values[None].astype(self._dtype)

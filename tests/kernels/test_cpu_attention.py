@@ -10,11 +10,11 @@ pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
+from kvmem_core.backends.base import Span
+from kvmem_core.backends.cpu.group import CpuKernels
+from kvmem_core.backends.cpu.host import HostArray
+from kvmem_core.backends.portable.group import PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
-from kvmem_core.kernels.base import Span
-from kvmem_core.kernels.cpu import CpuKernels
-from kvmem_core.kernels.cpu.host import HostArray
-from kvmem_core.kernels.portable import PortableKernels
 
 SLOTS = 48
 CASES = [  # the spec, and query heads for each key head

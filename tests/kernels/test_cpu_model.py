@@ -15,10 +15,10 @@ pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
-from kvmem_core.kernels.cpu import product, target
-from kvmem_core.kernels.cpu.host import HostArray
-from kvmem_core.model.cpu import accelerate
-from kvmem_core.model.rebind import rebind
+from kvmem_core.backends.cpu import product, target
+from kvmem_core.backends.cpu.host import HostArray
+from kvmem_core.backends.cpu.layers import accelerate
+from kvmem_core.backends.rebind import rebind
 
 TOKENS = mx.array([[3, 99, 14, 15, 92, 65, 35, 0, 79]])
 COMMON = {
@@ -128,7 +128,7 @@ def mix(queries, keys, values, **_):
 def test_host_arrays_give_stock_logits(name, options):
     model, reference = build(name, options), stock(name, options)
     fast = accelerate(model)
-    fast.host_arrays = True
+    fast.shortcuts = True
     logits = model(TOKENS)
     assert isinstance(logits, HostArray)
     assert_close(logits, reference(TOKENS))
@@ -140,7 +140,7 @@ def test_host_arrays_give_stock_logits(name, options):
     np.testing.assert_allclose(
         np.asarray(model(TOKENS.T, cache=[RowCache()] * 2)), expected, atol=2e-3
     )
-    fast.host_arrays = False
+    fast.shortcuts = False
     assert isinstance(model(TOKENS.T, cache=[RowCache()] * 2), mx.array)
 
 
@@ -152,14 +152,18 @@ def test_quantized_weights_and_adapters(name, options, bits, lora):
     model = build(name, options, bits=bits, lora=lora)
     size = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
     fast = accelerate(model)
-    assert size <= fast.weight_bytes < 1.2 * size  # the vocabulary is padded to a whole panel
+    moved = [
+        m for part in model.modules() if "_weights" in vars(part) for m in part._weights.matrices
+    ]
+    held = sum(x.nbytes for x in moved + [array for _, array in tree_flatten(model.parameters())])
+    assert size <= held < 1.2 * size  # the vocabulary is padded to a whole panel
     expected = stock(name, options, bits=bits, lora=lora)(TOKENS)
     if bits == 6:  # left to MLX, whose embedding is in 16 bits
         assert mx.abs(model(TOKENS) - expected).max() < 0.1
         return
     assert_close(model(TOKENS), expected)
     if name == "llama":
-        fast.host_arrays = True
+        fast.shortcuts = True
         assert_close(model(TOKENS), expected)
 
 
@@ -167,7 +171,7 @@ def test_another_model_is_untouched():
     other = build(*OTHERS[0], bits=4)
     classes, logits = [type(module) for module in other.modules()], other(TOKENS)
     mx.eval(logits)
-    accelerate(build(*OTHERS[0])).host_arrays = True
+    accelerate(build(*OTHERS[0])).shortcuts = True
     assert [type(module) for module in other.modules()] == classes
     assert mx.array_equal(other(TOKENS), logits)
     assert other(TOKENS).dtype == mx.bfloat16

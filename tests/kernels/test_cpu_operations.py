@@ -11,10 +11,10 @@ pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
-from kvmem_core.kernels.cpu import elementwise, product, target
-from kvmem_core.kernels.cpu.host import HostArray
-from kvmem_core.kernels.cpu.matrix import Matrix
-from kvmem_core.kernels.cpu.memory import Arena
+from kvmem_core.backends.cpu import elementwise, product, target
+from kvmem_core.backends.cpu.host import HostArray
+from kvmem_core.backends.cpu.matrix import Matrix
+from kvmem_core.backends.cpu.memory import Arena
 
 
 def normal(*shape):

@@ -16,10 +16,10 @@ pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
-from kvmem_core.kernels.cpu import elementwise
-from kvmem_core.kernels.cpu.matrix import Matrix
-from kvmem_core.kernels.cpu.memory import Arena
-from kvmem_core.kernels.cpu.target import cpu_quota
+from kvmem_core.backends.cpu import elementwise
+from kvmem_core.backends.cpu.matrix import Matrix
+from kvmem_core.backends.cpu.memory import Arena
+from kvmem_core.backends.cpu.target import cpu_quota
 
 HERE = Path(__file__).parent
 
@@ -52,7 +52,7 @@ def test_callers_on_several_threads_get_their_own_results():
 
 SCRIPT = """
 import os, threading, numpy as np
-from kvmem_core.kernels.cpu import elementwise
+from kvmem_core.backends.cpu import elementwise
 
 def work():
     return elementwise.silu(np.full(500_000, 40, np.float32)).min()

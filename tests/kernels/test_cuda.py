@@ -7,10 +7,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from kvmem_core.backends.base import Span
+from kvmem_core.backends.cuda import driver
+from kvmem_core.backends.cuda.group import CudaKernels
+from kvmem_core.backends.portable.group import PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
-from kvmem_core.kernels.base import Span
-from kvmem_core.kernels.cuda import CudaKernels, driver
-from kvmem_core.kernels.portable import PortableKernels
 
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
 

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from mlx_lm import utils
 
-from kvmem_core.kernels.cuda import driver, linear
-from kvmem_core.kernels.cuda.linear import Format, Products
-from kvmem_core.model import cuda
+from kvmem_core.backends.cuda import driver, layers, linear
+from kvmem_core.backends.cuda.linear import Format, Products
 
 on_a_gpu = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -70,8 +69,8 @@ def test_siblings_share_a_launch_and_long_passes_take_none(tiny, monkeypatch, ar
     with mx.stream(mx.cpu):  # where quantized products need no compiling
         expected = exact(model(long))
     device = driver.Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
-    switch = cuda.accelerate(model, device)
-    assert not cuda.leaves_quantized_weights(model)
+    switch = layers.accelerate(model, device)
+    assert not layers.leaves_quantized_weights(model)
     for switch.shortcuts, tokens in [(False, short), (True, long), (True, short)]:
         assert not launches
         error = exact(model(tokens)) - expected[:, : tokens.size]

@@ -6,13 +6,13 @@ import subprocess
 import mlx.core as mx
 import pytest
 
+from kvmem_core.backends.cuda.driver import Device
+from kvmem_core.backends.cuda.group import page_kernel
+from kvmem_core.backends.cuda.jit import Kernel
+from kvmem_core.backends.cuda.linear import MAX_TOKENS, linear_kernel
+from kvmem_core.backends.cuda.paged import PagedAttention
+from kvmem_core.backends.cuda.prefill import PrefillAttention
 from kvmem_core.cache.spec import GroupSpec
-from kvmem_core.kernels.cuda.driver import Device
-from kvmem_core.kernels.cuda.group import page_kernel
-from kvmem_core.kernels.cuda.jit import Kernel
-from kvmem_core.kernels.cuda.linear import MAX_TOKENS, linear_kernel
-from kvmem_core.kernels.cuda.paged import PagedAttention
-from kvmem_core.kernels.cuda.prefill import PrefillAttention
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 

@@ -4,9 +4,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from kvmem_core.backends.base import Span
+from kvmem_core.backends.portable.group import STRATEGIES, PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
-from kvmem_core.kernels.base import Span
-from kvmem_core.kernels.portable import STRATEGIES, PortableKernels
 
 
 def plain_attention(q, k, v, window, sinks):

@@ -29,7 +29,7 @@ def test_solo_batched_restarted_and_edited(
 
     first = conversation(text(130), text(70, 1))
     with Engine(folder, **options) as engine:
-        assert kernels != "cuda" or inside(engine, lambda core: core.model.shortcuts)
+        assert kernels != "cuda" or inside(engine, lambda core: core.model.route.shortcuts)
         reply = ask(engine, first, agent="a")
         right(first, reply)
         second = follow_up(first, reply, text(80, 2))

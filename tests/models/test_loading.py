@@ -14,9 +14,9 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from kvmem import Engine, UnsupportedModelError
+from kvmem_core.backends.portable.group import _Pass
+from kvmem_core.backends.portable.tuning import time_strategies
 from kvmem_core.cache.spec import GroupSpec
-from kvmem_core.kernels.portable import _Pass
-from kvmem_core.kernels.tuning import time_strategies
 from kvmem_core.model import probe
 from tests.helpers import KERNELS, ROUNDING, inside
 from tests.tiny import Stock, ask, build, conversation, text
@@ -82,7 +82,7 @@ def test_the_probe_catches_kernels_that_are_wrong(tiny, stock, tmp_path, monkeyp
 
 @pytest.mark.skipif("cpu" not in KERNELS, reason="only these round keys that mlx-lm keeps exact")
 def test_the_probe_allows_for_a_model_that_amplifies_rounding(tiny, monkeypatch, caplog):
-    from kvmem_core.kernels.cpu.group import _Pass
+    from kvmem_core.backends.cpu.group import _Pass
 
     folder = tiny(dtype="bfloat16")
     monkeypatch.setattr(probe, "_TOLERANCE", 0)
@@ -101,7 +101,7 @@ def test_closing_frees_the_weights_at_once(tiny, tmp_path, kernels):
         with Engine(tiny(), cache_dir=tmp_path, kernels=kernels) as engine:
             ask(engine, MESSAGES)
             layer = inside(
-                engine, lambda core: weakref.ref(core.model._module.layers[0].mlp.up_proj)
+                engine, lambda core: weakref.ref(core.model.weights.module.layers[0].mlp.up_proj)
             )
         assert layer() is None
     finally:

@@ -22,7 +22,7 @@ def talk(folder, taped, change=None):
         replayer = network._replayer
         network._replayer = replayer if taped else None
         if change:
-            change(network._model)
+            change(network._weights.module)
         calls = [
             functools.partial(ask, engine, messages, max_tokens=count, temperature=1, seed=2)
             for messages, count in zip(PROMPTS, (70, 9, 20), strict=True)

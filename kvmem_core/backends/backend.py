@@ -1,0 +1,60 @@
+"""What the model and the engine ask of a device."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+from kvmem_core.backends import device
+from kvmem_core.backends.base import Array, GroupKernels, Pass
+from kvmem_core.cache.spec import GroupSpec
+
+# Looks a value up by key, or computes and keeps it.
+Memo = Callable[[str, Callable[[], str]], str]
+# Runs the model on tokens at positions, through each group's pass.
+Run = Callable[[Array, Any, Sequence[Pass]], Array]
+
+# Large enough to keep the device busy, small enough that running decodes barely notice.
+_PREFILL_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}
+
+
+class Switch:
+    """Turns an adopted module's shortcuts on. They do not suit all model code, so probe them."""
+
+    shortcuts = False
+
+
+class Replayer(Protocol):
+    def decode(self, run: Run, tokens: Array, positions: Array, passes: Sequence[Pass]) -> Any:
+        """Return a decode's logits from a recording of `run`, or None if it cannot be recorded."""
+
+
+class Backend(abc.ABC):
+    """One engine's kernels and device policy. The defaults leave the model's arithmetic to MLX."""
+
+    name: ClassVar[str]
+    lookahead = False  # whether to queue the next decode before this one's tokens are read
+    starts_early = False  # whether a short pass goes to the device before it is fully built
+
+    def __init__(self, memo: Memo) -> None:
+        self.memo = memo
+        self.prefill_chunk = _PREFILL_CHUNKS[device.kind()]
+
+    def usable_memory(self) -> device.Memory:
+        """Measure the memory that weights and caches may take together."""
+        return device.usable_memory()
+
+    @abc.abstractmethod
+    def kernels(self, spec: GroupSpec) -> GroupKernels:
+        """Make empty page pools for one group of layers, with attention over them."""
+
+    def adopt(self, module: Any) -> Switch:
+        """Move an mlx-lm module's weight products to this backend, in place."""
+        return Switch()
+
+    def has_shortcuts(self, mixed: bool) -> bool:
+        """Whether the switch is worth probing, on a route that mixes decodes and chunks or not."""
+        return False
+
+    def replayer(self, kernels: Sequence[GroupKernels]) -> Replayer | None:
+        """Make a recorder of decodes, for a model that runs with shortcuts."""
+        return None

@@ -1,0 +1,1 @@
+"""Attention and weight products on Linux CPUs. docs/kernels-cpu.md explains them."""

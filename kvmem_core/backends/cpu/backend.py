@@ -1,0 +1,28 @@
+"""The backend for Linux CPUs, where MLX's own build is too slow to serve a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvmem_core.backends.backend import Backend, Switch
+from kvmem_core.backends.cpu.group import CpuKernels
+from kvmem_core.backends.cpu.layers import accelerate
+from kvmem_core.backends.cpu.replay import TapeReplayer
+from kvmem_core.cache.spec import GroupSpec
+
+
+class CpuBackend(Backend):
+    """Its shortcut keeps activations in `HostArray`s, so that most never reach MLX."""
+
+    name = "cpu"
+
+    def kernels(self, spec: GroupSpec) -> CpuKernels:
+        return CpuKernels(spec)
+
+    def adopt(self, module: Any) -> Switch:
+        return accelerate(module)
+
+    def has_shortcuts(self, mixed: bool) -> bool:
+        return mixed
+
+    def replayer(self, kernels: Sequence[Any]) -> TapeReplayer:
+        return TapeReplayer(kernels)

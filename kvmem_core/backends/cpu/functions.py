@@ -1,0 +1,101 @@
+"""What accelerated model code finds under `mx`, `nn` and the names of mlx-lm's activations.
+
+The common functions run in the CPU kernels. The rest are MLX's own, with host arrays converted
+on the way in and out. None keeps any state: a result is a host array if an argument was.
+"""
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
+from mlx_lm.models import activations, base, gemma3_text
+
+from kvmem_core.backends.base import Array
+from kvmem_core.backends.cpu import elementwise
+from kvmem_core.backends.cpu.host import HostArray, to_mlx
+from kvmem_core.backends.cpu.symbols import Symbol
+
+Function = Callable[..., Any]
+
+
+def _to_host(value: Any) -> Any:
+    is_activation = isinstance(value, mx.array) and value.dtype == mx.float32
+    return np.array(value).view(HostArray) if is_activation else value
+
+
+@functools.cache
+def _through_mlx(function: Function) -> Function:
+    def call(*args: Any, **options: Any) -> Any:
+        hosted = False
+
+        def convert(value: Any) -> Any:
+            nonlocal hosted
+            if isinstance(value, HostArray):
+                hosted = True
+                return to_mlx(value)
+            return value
+
+        result = function(*tree_map(convert, args), **tree_map(convert, options))
+        return tree_map(_to_host, result) if hosted else result
+
+    return call
+
+
+class _StandIn:
+    def __init__(self, module: Any, **replacements: Any) -> None:
+        self._module = module
+        vars(self).update(replacements)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        if callable(value) and not isinstance(value, type):
+            value = _through_mlx(value)
+        setattr(self, name, value)
+        return value
+
+
+def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    if isinstance(x, Symbol):
+        return x.split(indices_or_sections, axis)
+    if not isinstance(x, HostArray):
+        return list(mx.split(x, indices_or_sections, axis))
+    return np.split(x, indices_or_sections, axis)
+
+
+_FAST = _StandIn(mx.fast, rms_norm=elementwise.rms_norm, rope=elementwise.rope)
+_REPLACEMENTS = {
+    id(mx): _StandIn(mx, fast=_FAST, split=_split),
+    id(nn): _StandIn(nn, silu=elementwise.silu, gelu_approx=elementwise.gelu_approx),
+    id(nn.silu): elementwise.silu,
+    id(nn.gelu_approx): elementwise.gelu_approx,
+    id(activations.swiglu): elementwise.swiglu,
+    id(gemma3_text.clip_residual): operator.add,  # it clips in float16 only
+    id(base.scaled_dot_product_attention): _through_mlx(base.scaled_dot_product_attention),
+}
+_COMPILED = type(activations.swiglu)
+
+
+def _is_mlx_helper(value: Any) -> bool:
+    """Whether this is a plain function, whose own `mx` would get our host arrays."""
+    return isinstance(value, types.FunctionType) and "mx" in value.__code__.co_names
+
+
+@functools.cache
+def replacements(kind: type) -> dict[str, Any]:
+    """The globals to rebind in this class's methods."""
+    names = {}
+    for owner in kind.__mro__:
+        for method in vars(owner).values():
+            if isinstance(method, types.FunctionType) and owner is not nn.Module:
+                for name, value in method.__globals__.items():
+                    if id(value) in _REPLACEMENTS:
+                        names[name] = _REPLACEMENTS[id(value)]
+                    elif isinstance(value, _COMPILED) or _is_mlx_helper(value):
+                        names[name] = _through_mlx(value)
+    return names

@@ -1,0 +1,1 @@
+"""Attention and weight products on NVIDIA GPUs. docs/kernels-cuda.md explains them."""

@@ -1,0 +1,122 @@
+"""Cuts a ragged batch into blocks for the kernel that reads pages in place (`src/paged.cu`)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from kvmem_core.backends.cuda.driver import Device
+from kvmem_core.backends.cuda.jit import Kernel, Launch, page_constants
+from kvmem_core.backends.cuda.tables import SpanTable
+from kvmem_core.cache.spec import PAGE, GroupSpec
+
+_ROWS = 16
+_ITEM_INTS = 12
+_RESERVED_SHARED = 1024  # what CUDA keeps of a processor's shared memory for each block
+_WAVES = 4  # where one wave cannot hold a batch, enough of them that the last matters little
+
+
+def supports(spec: GroupSpec, device: Device) -> bool:
+    widths = all(width % 16 == 0 and width <= 256 for width in (spec.key_dim, spec.value_dim))
+    return widths and spec.dtype != "float32" and not spec.latent and device.mma
+
+
+class _Tile(NamedTuple):
+    """Up to 16 query rows of one span, and the pages that they see."""
+
+    pages: int
+    first_page: int
+    head: tuple[int, int, int, int]  # the first fields of `Item`
+    slots: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[mx.array, mx.array, mx.array]  # the table, the scratch and the counters
+    size: tuple[int, int]  # its blocks, and the length of its table
+
+
+def _launch(
+    kernel: Kernel, spec: GroupSpec, group: int, size: tuple[int, int], rows: int, *scalars: float
+) -> Launch:
+    shape = rows, spec.kv_heads * group, spec.value_dim
+    return kernel.prepared((size[0], 1, 1), [shape], getattr(mx, spec.dtype), scalars)
+
+
+class PagedAttention:
+    """For `group` query heads to each key head."""
+
+    def __init__(self, spec: GroupSpec, device: Device, group: int) -> None:
+        self._spec, self._group = spec, group
+        self._partial_floats = _ROWS * (spec.padded_value_dim + 4)
+        # These follow `Shared` in the source, which asserts that they are enough.
+        group_bytes = (64 if spec.bits == 8 else 32) + 4
+        staged = (spec.key_dim + spec.padded_value_dim) * group_bytes
+        warp_bytes = -(-max(staged, 4 * self._partial_floats) // 128) * 128
+        query_bytes = _ROWS * spec.key_dim * 2
+        fits = query_bytes + 4 * warp_bytes + _RESERVED_SHARED <= device.shared_bytes
+        self._warps = 4 if fits else 2 if device.shared_bytes > 3 * warp_bytes else 1
+        shared = query_bytes + self._warps * warp_bytes
+        by_registers = {64: 4, 128: 3}.get(spec.padded_value_dim, 2)
+        resident = min(by_registers, device.shared_bytes // (shared + _RESERVED_SHARED))
+        self._wave = max(1, device.processors * resident // spec.kv_heads)
+        self.kernel = Kernel(
+            device,
+            "paged",
+            {**page_constants(spec), "GROUP": group, "WARPS": self._warps},
+            threads=32 * self._warps,
+            resident=resident,
+            shared=shared,
+        )
+        self._reserve(self._wave)
+        self.launch = lru_cache(maxsize=32)(partial(_launch, self.kernel, spec, group))
+
+    def plan(self, tables: Sequence[SpanTable]) -> Plan:
+        tiles = self._tiles(tables)
+        most = self._split_size([tile.pages for tile in tiles])
+        items, parts = [], 0
+        # Long blocks first, so that short ones fill the end.
+        tiles.sort(key=lambda tile: -tile.pages / -(-tile.pages // most))
+        for pages, first, head, slots in tiles:
+            splits = -(-pages // most)
+            for split in range(splits):
+                low, high = first + pages * split // splits, first + pages * (split + 1) // splits
+                items.append((*head, low, high, slots, parts, split, splits, 0, 0))
+            parts += splits if splits > 1 else 0
+        if parts > self._parts:
+            self._reserve(2 * parts)
+        rows = np.array(items, np.int32)
+        rows[:, 6] += len(items) * _ITEM_INTS
+        table = np.concatenate([rows.ravel(), *(table.slots for table in tables)], dtype=np.int32)
+        size = len(items) * self._spec.kv_heads, len(table)
+        return Plan((mx.array(table), self._scratch, self._arrivals), size)
+
+    def _tiles(self, tables: Sequence[SpanTable]) -> list[_Tile]:
+        tiles, slots = [], 0
+        for table in tables:
+            total = table.count * self._group
+            for row in range(0, total, _ROWS):
+                rows = min(_ROWS, total - row)
+                first = self._spec.first_page(table.start + row // self._group)
+                last = (table.start + (row + rows - 1) // self._group) // PAGE
+                head = table.row, table.start, row, rows
+                tiles.append(_Tile(last + 1 - first, first, head, slots))
+            slots += len(table.slots)
+        return tiles
+
+    def _split_size(self, pages: list[int]) -> int:
+        """The most pages for one block: as few as keep all blocks resident at once."""
+        if 2 * len(pages) > self._wave:
+            return max(4 * self._warps, -(-sum(pages) // (_WAVES * self._wave)))
+        size = max(self._warps, -(-sum(pages) // self._wave))
+        while sum(-(-count // size) for count in pages) > self._wave:
+            size += 1 + size // 16
+        return size
+
+    def _reserve(self, parts: int) -> None:
+        self._parts = parts
+        self._scratch = mx.zeros((parts, self._spec.kv_heads, self._partial_floats))
+        self._arrivals = mx.zeros((parts, self._spec.kv_heads), mx.int32)
