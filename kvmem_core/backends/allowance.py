@@ -45,8 +45,16 @@ class Share:
             other.on_change()
 
     @property
+    def entitled(self) -> int:
+        """The budget once the other engines have made room: an equal part of what is spare."""
+        return self._divide(lambda share: 0)
+
+    @property
     def budget(self) -> int:
-        """Bytes for this engine's caches: an equal part, once the others have made room."""
+        """Bytes for this engine's caches now. It is lower while others hold above their part."""
+        return self._divide(lambda share: share.held())
+
+    def _divide(self, holds: Callable[["Share"], int]) -> int:
         if self._fixed is not None:
             return self._fixed
         others = [share for share in _open_shares() if share is not self]
@@ -55,7 +63,7 @@ class Share:
         planned, free = self._memory.planned - taken, self._memory.free - taken
         # A system that shows little free memory still finds some, by compressing or paging.
         spare = max(min(planned, free), planned // 4)
-        held = [share.held() for share in others if share._fixed is None]
+        held = [holds(share) for share in others if share._fixed is None]
         return max(min(spare // (1 + len(held)), spare - sum(held)), _MIN_BUDGET)
 
     def close(self) -> None:

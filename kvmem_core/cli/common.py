@@ -48,7 +48,7 @@ def engine_options(command: F) -> F:
 
 
 def default_model() -> str:
-    from kvmem_core.kernels import device
+    from kvmem_core.backends import device
 
     return CPU_MODEL if device.kind() == "cpu" else GPU_MODEL
 

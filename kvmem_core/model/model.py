@@ -15,7 +15,7 @@ from kvmem_core.backends.select import select_backend
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
-from kvmem_core.model.files import locate
+from kvmem_core.model.files import locate, sampling_defaults
 from kvmem_core.model.fingerprint import fingerprint
 from kvmem_core.model.layer_map import LayerMap
 from kvmem_core.model.network import Network, Route
@@ -36,6 +36,7 @@ class Model:
         self.backend = select_backend(config.kernels, memo)
         trust = config.trust_remote_code
         self.folder = locate(name, trust_remote_code=trust, revision=config.revision)
+        self.sampling_defaults = sampling_defaults(self.folder)
         memory = self.backend.usable_memory()
         try:
             self.weights = shared_weights(self.folder, config, self.backend)

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.kernels import device
-from kvmem_core.kernels.base import Array
-from kvmem_core.model.probe import to_numpy
+from kvmem_core.backends import device
+from kvmem_core.backends.base import Array, to_numpy
 from kvmem_core.options import Options
 from kvmem_core.types import TokenLogprob
 
@@ -71,8 +70,8 @@ class Draw:
     def __init__(
         self, logits: Array, samplers: Sequence[Sampler], masks: Sequence[np.ndarray | None]
     ) -> None:
-        # The same code runs in NumPy on a CPU, where MLX's sort and reductions are slow.
-        xp: Any = np if device.kind() == "cpu" else mx
+        # The same code runs in NumPy and in MLX.
+        xp: Any = device.array_library()
         self._samplers = samplers
         self._raw = scores = to_numpy(logits) if xp is np else logits.astype(mx.float32)
         size = scores.shape[-1]
