@@ -94,7 +94,8 @@ class Reply:
     """A finished turn.
 
     `schema_error` says why a structured reply fails its schema; `finish_reason` is then "length".
-    `stop_string` is the one of the request's `stop` that ended the reply.
+    `stop_string` is the one of the request's `stop` that ended the reply. `model` is the name of
+    the model that answered.
     """
 
     text: str
@@ -108,6 +109,7 @@ class Reply:
     logprobs: list[TokenLogprob] | None = None
     schema_error: str = ""
     stop_string: str | None = None
+    model: str = ""
 
 
 @dataclass(frozen=True)
