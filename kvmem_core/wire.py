@@ -1,24 +1,16 @@
 """Values and errors as JSON, for the server and the client."""
 
 import dataclasses
+import functools
 import ipaddress
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict, TypeAdapter
 
 from kvmem_core import errors
-from kvmem_core.types import (
-    CacheInfo,
-    Chunk,
-    InvalidToolCall,
-    Reply,
-    Timing,
-    TokenLogprob,
-    ToolCall,
-    Usage,
-)
-
-T = TypeVar("T")
+from kvmem_core.types import TokenLogprob
 
 
 class Kind(NamedTuple):
@@ -37,6 +29,7 @@ KINDS = (
     Kind(errors.CapacityError, 413, "memory_budget_exceeded"),
     Kind(errors.StorageError, 507, "storage_error"),
     Kind(errors.EngineClosedError, 503, "engine_closed"),
+    Kind(errors.RequestTimeoutError, 504, "timeout"),
     Kind(errors.KVMemError, 500, "server_error"),
 )
 
@@ -55,6 +48,8 @@ def dumps(value: Any) -> bytes:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, TokenLogprob):
+        return vars(value) | {"pieces": {id: data.hex() for id, data in value.pieces.items()}}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return vars(value)
     if isinstance(value, Mapping):
@@ -62,36 +57,12 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} has no JSON form")
 
 
-def read(kind: type[T], data: Mapping[str, Any]) -> T:
-    """A flat dataclass. Fields that a newer server has added are left out."""
-    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in data.items() if name in names})
-
-
-def read_reply(data: Mapping[str, Any]) -> Reply:
-    steps = data["logprobs"]
-    nested = {
-        "usage": read(Usage, data["usage"]),
-        "timing": read(Timing, data["timing"]),
-        "cache": read(CacheInfo, data["cache"]),
-        "tool_calls": [read(ToolCall, call) for call in data["tool_calls"]],
-        "invalid_tool_calls": [read(InvalidToolCall, call) for call in data["invalid_tool_calls"]],
-        "logprobs": None if steps is None else [_read_logprob(step) for step in steps],
-    }
-    return read(Reply, {**data, **nested})
-
-
-def _read_logprob(data: Mapping[str, Any]) -> TokenLogprob:
-    top = {int(token): logprob for token, logprob in data["top"].items()}
-    return read(TokenLogprob, {**data, "top": top})
-
-
-def read_chunk(data: Mapping[str, Any]) -> Chunk:
-    nested = {
-        "tool_calls": [read(ToolCall, call) for call in data["tool_calls"]],
-        "reply": data["reply"] and read_reply(data["reply"]),
-    }
-    return read(Chunk, {**data, **nested})
+@functools.cache
+def reader(kind: Any) -> Callable[[Any], Any]:
+    """Make the function that rebuilds a value from its JSON. It drops a newer server's fields."""
+    # In a tuple, since pydantic takes no config for a dataclass itself.
+    adapter = TypeAdapter(tuple[kind], config=ConfigDict(val_json_bytes="hex"))
+    return lambda data: adapter.validate_python((data,))[0]
 
 
 def read_error(data: Mapping[str, Any]) -> errors.KVMemError:

@@ -63,7 +63,7 @@ def app(args: Mapping[str, Any]) -> serve.Application:
 def _has_gpus() -> bool:
     if ray.is_initialized():
         return bool(ray.cluster_resources().get("GPU"))
-    from kvmem_core.kernels import device  # `serve run` builds before it connects
+    from kvmem_core.backends import device  # `serve run` builds before it connects
 
     return device.kind() == "cuda"
 
@@ -72,7 +72,12 @@ class _Replica:
     def __init__(self, settings: Settings) -> None:
         self._engine = Engine(settings.model, **settings.engine)
         access = dataclasses.replace(settings.access, hosts=None)  # the front checks the Host
-        self._app = create_app(self._engine, access, max_requests=settings.max_requests)
+        self._app = create_app(
+            self._engine,
+            access,
+            max_requests=settings.max_requests,
+            embedding_model=settings.embedding_model,
+        )
         self._id = serve.get_replica_context().replica_id.unique_id
 
     async def stream(self, call: relay.Call) -> AsyncGenerator[list[Message], None]:

@@ -1,6 +1,8 @@
 """`kvmem serve`."""
 
+import contextlib
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,26 @@ import click
 
 from kvmem_core import limits
 from kvmem_core.cli.common import default_model, engine_options, printable
-from kvmem_core.engine.engine import Engine
+from kvmem_core.config import parse_size
 from kvmem_core.server.access import Access, gather_keys
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--model", envvar="KVMEM_MODEL", help="A Hugging Face id or a folder.")
+@click.option(
+    "--model",
+    multiple=True,
+    help="A Hugging Face id or a folder. Repeat it to load several on demand, by name.",
+)
+@click.option(
+    "--memory-allowance",
+    metavar="SIZE",
+    help="For all the models' weights and caches together, such as 24GiB.",
+)
+@click.option(
+    "--embedding-model",
+    envvar="KVMEM_EMBEDDING_MODEL",
+    help="Answers /v1/embeddings. Loaded on first use.",
+)
 @click.option("--host", default="127.0.0.1", help="Any address but loopback needs an API key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
 @click.option(
@@ -47,7 +63,9 @@ from kvmem_core.server.access import Access, gather_keys
 @click.option("--verbose", "-v", is_flag=True, help="Log what each turn reused, and why.")
 @engine_options
 def serve(
-    model: str | None,
+    model: Sequence[str],
+    memory_allowance: str | None,
+    embedding_model: str | None,
     host: str,
     port: int,
     api_key: Sequence[str],
@@ -58,11 +76,12 @@ def serve(
     verbose: bool,
     **options: Any,
 ) -> None:
-    """Share one loaded model over OpenAI's API, with a dashboard."""
+    """Serve models over OpenAI's and Anthropic's APIs, with a dashboard."""
     access = Access.parse(host, gather_keys(api_key, api_key_file), allow_host)
     try:
         from kvmem_core.server import run
         from kvmem_core.server.app import create_app
+        from kvmem_core.server.models import Models
     except ModuleNotFoundError as error:
         raise click.ClickException(
             f"kvmem serve needs {error.name}. In your clone of kvmem, run: "
@@ -71,10 +90,16 @@ def serve(
     if verbose:
         logging.getLogger("kvmem").setLevel(logging.INFO)
     run.allow_many_connections()
-    with run.listen(host, port) as listener, Engine(model or default_model(), **options) as engine:
-        app = create_app(engine, access, max_requests=max_requests)
-        server = run.Server(app, engine, drain_seconds)
-        click.echo(f"Serving {printable(engine.model)} at {run.url_of(listener)}")
+    # Not click's `envvar`, which would split a folder's name at its spaces.
+    names = [name for name in model if name] or [os.environ.get("KVMEM_MODEL") or default_model()]
+    allowance = parse_size("memory_allowance", memory_allowance) if memory_allowance else None
+    with (
+        run.listen(host, port) as listener,
+        contextlib.closing(Models.open(names, allowance, **options)) as models,
+    ):
+        app = create_app(models, access, max_requests=max_requests, embedding_model=embedding_model)
+        server = run.Server(app, models, drain_seconds)
+        click.echo(f"Serving {printable(', '.join(models.names))} at {run.url_of(listener)}")
         server.run([listener])
     if server.engine_died:
-        raise click.ClickException("the engine has died; the log above has the cause")
+        raise click.ClickException("an engine has died; the log above has the cause")

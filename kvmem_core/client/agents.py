@@ -15,6 +15,7 @@ from kvmem_core.options import check_name
 from kvmem_core.types import AgentInfo
 
 _PIECE_BYTES = 1 << 20
+_info = wire.reader(AgentInfo)
 
 
 class Agents:
@@ -24,24 +25,28 @@ class Agents:
         self._connection = connection
 
     def list(self, *, namespace: str | None = None) -> builtins.list[AgentInfo]:
-        """Most recently used first."""
+        """List the agents, most recently used first."""
         return self._connection.call("GET", "agents", _infos, params=_query(namespace or None))
 
     def get(self, id: str, *, namespace: str | None = None) -> AgentInfo:
+        """Describe one agent. Raises `InvalidRequestError` if there is none."""
         return self._connection.call("POST", "agents/get", _info, **_body(id, namespace))
 
     def delete(self, id: str, *, namespace: str | None = None) -> None:
+        """Erase its text, its own pages and its stored responses, in every tier."""
         self._do("delete", id, namespace)
 
     def fork(self, id: str, new_id: str, *, namespace: str | None = None) -> AgentInfo:
+        """Make a new agent with the same conversations. No page is copied."""
         request = _body(id, namespace, new_id=new_id)
         return self._connection.call("POST", "agents/fork", _info, **request)
 
     def export(
         self, id: str, path: str | os.PathLike[str], *, namespace: str | None = None
     ) -> None:
-        """The file appears whole or not at all, and only its owner can read it."""
-        with self._connection.send("POST", "agents/export", **_body(id, namespace)) as response:
+        """Write it to a file here, which appears whole or not at all and is private."""
+        request = _body(id, namespace) | {"params": self._connection.model}
+        with self._connection.send("POST", "agents/export", **request) as response:
             partial = None
             try:
                 descriptor, partial = tempfile.mkstemp(".part", ".kvmem-", Path(path).parent)
@@ -61,7 +66,7 @@ class Agents:
         self, path: str | os.PathLike[str], *, id: str | None = None, namespace: str | None = None
     ) -> AgentInfo:
         """Add an exported agent, under its own id or `id`. That id must be free."""
-        query = _query(namespace or None, id)
+        query = _query(namespace or None, id) | self._connection.model
         try:
             with Path(path).open("rb") as file:
                 pieces = iter(functools.partial(file.read, _PIECE_BYTES), b"")
@@ -74,22 +79,28 @@ class Agents:
             raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
     def prefetch(self, id: str, *, namespace: str | None = None) -> None:
-        self._do("prefetch", id, namespace)
+        """Load its latest conversation into the server's memory."""
+        self._do("prefetch", id, namespace, params=self._connection.model)
 
     def evict(self, id: str, *, namespace: str | None = None) -> None:
+        """Save it, and free its memory."""
         self._do("evict", id, namespace)
 
     def pin(self, id: str, *, namespace: str | None = None) -> None:
+        """Exempt it from eviction."""
         self._do("pin", id, namespace)
 
     def unpin(self, id: str, *, namespace: str | None = None) -> None:
+        """Let it be evicted again."""
         self._do("unpin", id, namespace)
 
     def rebuild(self, id: str, *, namespace: str | None = None) -> AgentInfo:
-        return self._connection.call("POST", "agents/rebuild", _info, **_body(id, namespace))
+        """Compute its stored conversations under this model, and drop other models' caches."""
+        request = _body(id, namespace) | {"params": self._connection.model}
+        return self._connection.call("POST", "agents/rebuild", _info, **request)
 
-    def _do(self, action: str, id: str, namespace: str | None) -> None:
-        self._connection.call("POST", f"agents/{action}", dict, **_body(id, namespace))
+    def _do(self, action: str, id: str, namespace: str | None, **more: Any) -> None:
+        self._connection.call("POST", f"agents/{action}", dict, **_body(id, namespace), **more)
 
 
 def _body(id: str, namespace: str | None, **more: str) -> dict[str, Any]:
@@ -99,10 +110,6 @@ def _body(id: str, namespace: str | None, **more: str) -> dict[str, Any]:
 def _query(namespace: str | None, id: str | None = None) -> dict[str, str]:
     given = {"namespace": namespace, "id": id}
     return {name: check_name(name, value) for name, value in given.items() if value is not None}
-
-
-def _info(data: Any) -> AgentInfo:
-    return wire.read(AgentInfo, data)
 
 
 def _infos(data: Any) -> builtins.list[AgentInfo]:

@@ -10,13 +10,28 @@ from typing import Any, TypeVar
 import httpx
 
 from kvmem_core import wire
-from kvmem_core.errors import EngineClosedError, InvalidRequestError, KVMemError
+from kvmem_core.errors import (
+    EngineClosedError,
+    InvalidRequestError,
+    KVMemError,
+    RequestTimeoutError,
+)
+from kvmem_core.options import check_name
 
 T = TypeVar("T")
 
 # A long prompt on a busy CPU can take any time, so only connecting is limited.
 _TIMEOUT = httpx.Timeout(None, connect=10)
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32)
+_GRACE_SECONDS = 2.0
+
+
+def patience(timeout: float | None) -> httpx.Timeout:
+    """Limit the wait for a server that hangs. A healthy one enforces `timeout` first."""
+    if timeout is None:
+        return _TIMEOUT
+    # Sockets refuse a limit of centuries.
+    return httpx.Timeout(min(timeout + _GRACE_SECONDS, 1e8), connect=_TIMEOUT.connect)
 
 
 def json_body(value: Any) -> dict[str, Any]:
@@ -28,7 +43,9 @@ def json_body(value: Any) -> dict[str, Any]:
 
 
 class Connection:
-    def __init__(self, base_url: str, api_key: str | None) -> None:
+    def __init__(self, base_url: str, api_key: str | None, model: str | None) -> None:
+        # The query of the calls that need a model. An empty name is the server's first.
+        self.model = {"model": check_name("model", model) if model else ""}
         url = _parse(base_url)
         self.url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
         local = wire.is_loopback(url.host)
@@ -103,6 +120,8 @@ class Connection:
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             message = f"cannot reach {self.url} ({error}); is `kvmem serve` running there?"
             raise KVMemError(message) from error
+        except httpx.TimeoutException as error:
+            raise RequestTimeoutError(f"{self.url} did not answer within the timeout") from error
         except httpx.HTTPError as error:
             self.check_open()
             raise KVMemError(f"the connection to {self.url} failed: {error!r}") from error

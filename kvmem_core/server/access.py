@@ -69,17 +69,19 @@ class Access:
             raise RefusedError(message, 403, "origin_not_allowed")
 
     def authenticate(self, headers: Mapping[str, str]) -> str | None:
-        """The namespace that the caller's key is tied to, if any."""
+        """Check the caller's key, and return the namespace that it is tied to, if any."""
         if not self.keys:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        # Looking up a digest takes a time that says nothing about the keys.
-        digest = _digest(key.strip())
-        if scheme.lower() != "bearer" or digest not in self.keys:
-            problem = "the API key is wrong" if key else "this server needs an API key"
-            message = f"{problem}: send it as 'Authorization: Bearer KEY'"
-            raise RefusedError(message, 401, "invalid_api_key")
-        return self.keys[digest]
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both, one of them left over from the environment.
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        for key in keys:
+            # Looking up a digest takes a time that says nothing about the keys.
+            if (digest := _digest(key.strip())) in self.keys:
+                return self.keys[digest]
+        problem = "the API key is wrong" if any(keys) else "this server needs an API key"
+        message = f"{problem}: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+        raise RefusedError(message, 401, "invalid_api_key")
 
 
 def gather_keys(given: Iterable[str], file: Path | None) -> list[str]:

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from kvmem_core.errors import InvalidRequestError, StorageError
 from kvmem_core.options import check_name, reject_unknown
 from kvmem_core.server import bodies
-from kvmem_core.server.caller import Authenticated, Caller
+from kvmem_core.server.caller import Caller, WithEngines
 from kvmem_core.server.failures import RefusedError
 from kvmem_core.server.responses import as_json
 
@@ -23,16 +23,16 @@ _PIECE_BYTES = 1 << 20
 
 
 @router.get("")
-def list_agents(caller: Authenticated, namespace: str | None = None) -> Response:
-    agents = caller.engine.agents.list(namespace=caller.namespace(namespace))
+def list_agents(caller: WithEngines, namespace: str | None = None) -> Response:
+    agents = caller.agents.list(namespace=caller.namespace(namespace))
     return as_json({"object": "list", "data": agents})
 
 
 @router.post("/export")
-async def export(request: Request, caller: Authenticated) -> Response:
+async def export(request: Request, caller: WithEngines) -> Response:
     (id,), namespace = await _read(request, caller, "id")
     path = _scratch_file(caller)
-    await run_in_threadpool(caller.engine.agents.export, id, path, namespace=namespace)
+    await run_in_threadpool(caller.agents.export, id, path, namespace=namespace)
     file = caller.exits.enter_context(path.open("rb"))
     headers = {"Content-Length": str(path.stat().st_size)}
 
@@ -45,7 +45,7 @@ async def export(request: Request, caller: Authenticated) -> Response:
 
 @router.post("/import")
 async def import_(
-    request: Request, caller: Authenticated, id: str | None = None, namespace: str | None = None
+    request: Request, caller: WithEngines, id: str | None = None, namespace: str | None = None
 ) -> Response:
     namespace, engine = caller.namespace(namespace), caller.engine
     budget = (await run_in_threadpool(engine.stats)).disk_budget
@@ -70,13 +70,13 @@ async def import_(
 
 
 @router.post("/{action}")
-async def act(request: Request, caller: Authenticated, action: str) -> Response:
+async def act(request: Request, caller: WithEngines, action: str) -> Response:
     if action not in _ACTIONS:
         known = ", ".join([*_ACTIONS, "export", "import"])
         raise RefusedError(f"there is no action {action!r}; known: {known}", 404, "unknown_url")
     names = ("id", "new_id") if action == "fork" else ("id",)
     ids, namespace = await _read(request, caller, *names)
-    method = getattr(caller.engine.agents, action)
+    method = getattr(caller.agents, action)
     return as_json(await run_in_threadpool(method, *ids, namespace=namespace) or {})
 
 

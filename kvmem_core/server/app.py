@@ -12,15 +12,30 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvmem_core import limits
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import KVMemError
-from kvmem_core.server import agent_routes, client_routes, openai_routes, status_routes
+from kvmem_core.server import (
+    agent_routes,
+    client_routes,
+    embedding_routes,
+    model_routes,
+    status_routes,
+)
 from kvmem_core.server.access import Access
 from kvmem_core.server.caller import Caller, Service
 from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.models import Models
+from kvmem_core.server.protocols.completions import routes as completions
 from kvmem_core.server.responses import as_error
 
 log = logging.getLogger("kvmem")
 
-ROUTERS = (openai_routes.router, client_routes.router, agent_routes.router, status_routes.router)
+ROUTERS = (
+    completions.router,
+    embedding_routes.router,
+    model_routes.router,
+    client_routes.router,
+    agent_routes.router,
+    status_routes.router,
+)
 
 _ABANDONED = 499  # nginx's status for a caller that left
 _POLICY = (
@@ -37,24 +52,31 @@ SAFETY_HEADERS = (
 
 
 def create_app(
-    engine: Engine, access: Access | None = None, *, max_requests: int = limits.MAX_QUEUED_REQUESTS
+    engine: Engine | Models,
+    access: Access | None = None,
+    *,
+    max_requests: int = limits.MAX_QUEUED_REQUESTS,
+    embedding_model: str | None = None,
 ) -> FastAPI:
-    """Whoever opened the engine closes it. By default, only a loopback Host is answered."""
+    """Build the ASGI app for an engine, or for several. Whoever opened them closes them.
+
+    By default it needs no key, and answers only a loopback Host.
+    """
+    models = engine if isinstance(engine, Models) else Models.of(engine)
     # FastAPI's own documentation pages load scripts from other sites.
     app = FastAPI(title="kvmem", openapi_url=None, redirect_slashes=False)
+    app.state.embedding_model = embedding_model
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, _no_route)
-    app.add_middleware(_Guard, service=Service(engine, access or Access(), max_requests))
+    app.add_middleware(_Guard, service=Service(models, access or Access(), max_requests))
     return app
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"this server has no {request.method} {request.scope['path']}"
-    response = as_error(RefusedError(message, error.status_code, "unknown_url"))
-    response.headers.update(error.headers or {})
-    return response
+    raise RefusedError(message, error.status_code, "unknown_url", headers=error.headers)
 
 
 class _Guard:
@@ -74,21 +96,22 @@ class _Guard:
             if message["type"] == "http.response.start":
                 started = True
                 message["headers"] = [*message["headers"], *SAFETY_HEADERS]
-                if message["status"] >= 400:
-                    caller.failed(message["status"])
             await send(message)
 
         with contextlib.ExitStack() as exits:
-            scope["kvmem.caller"] = caller = Caller(self._service, exits)
+            route = f"{scope['method']} {scope['path'].removeprefix(scope.get('root_path', ''))}"
+            scope["kvmem.caller"] = caller = Caller(self._service, exits, route)
             try:
                 self._service.access.check_site(Headers(scope=scope))
                 await self._app(scope, receive, answer)
             except ClientDisconnect:
-                caller.failed(_ABANDONED)
+                caller.failed(_ABANDONED, "cancelled")
             except Exception as error:
                 if started:
                     raise
                 if not isinstance(error, KVMemError):
                     log.exception("%s %r failed", scope["method"], scope["path"])
                     error = KVMemError("the server failed; its log has the cause")
-                await as_error(error)(scope, receive, answer)
+                refusal = RefusedError.of(error)
+                caller.failed(refusal.status, refusal.code)
+                await as_error(refusal, scope["path"])(scope, receive, answer)

@@ -1,27 +1,40 @@
-"""The engine as one request may use it. Every route takes its namespace from here."""
+"""The engines as one request may use them. Every route takes its namespace from here."""
 
+import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
 
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import QueueFullError
 from kvmem_core.options import Options, check_name
 from kvmem_core.server.access import Access
-from kvmem_core.server.activity import Activity
+from kvmem_core.server.activity import Activity, Failure
+from kvmem_core.server.agents import AllAgents
+from kvmem_core.server.bodies import read_object
 from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.models import Models
+from kvmem_core.server.responses import while_connected
 from kvmem_core.types import AgentInfo, Chunk, Reply, Stats
 
 
 class Service:
     """What all requests share. Only the event loop's thread changes it."""
 
-    def __init__(self, engine: Engine, access: Access, max_requests: int) -> None:
-        self.engine = engine
+    def __init__(self, models: Models, access: Access, max_requests: int) -> None:
+        self.models = models
         self.access = access
         self.max_requests = max_requests
         # None sees everything. A namespace has a view of its own only if a key is tied to it.
@@ -31,41 +44,62 @@ class Service:
         return [self.activity[view] for view in {None, namespace} if view in self.activity]
 
 
+class Stream(NamedTuple):
+    """A request that has been checked and rendered. Reading `chunks` runs it."""
+
+    prompt_tokens: int
+    chunks: AsyncGenerator[Chunk, None]
+
+
 @dataclass
 class Caller:
     service: Service
     exits: contextlib.ExitStack  # closed when the response has ended
+    route: str
     tied: str | None = None
-
-    @property
-    def engine(self) -> Engine:
-        return self.service.engine
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the options, checked or not
+    engine: Engine = field(init=False)  # set by `use`, or by `WithEngines`
+    engines: Sequence[Engine] = ()  # set by `WithEngines`
 
     @property
     def activity(self) -> Activity:
         return self.service.activity[self.tied]
 
+    @property
+    def agents(self) -> AllAgents:
+        return AllAgents(self.engines, self.engine)
+
+    async def use(self, model: str | None) -> None:
+        """Choose `engine` by name, and wait until it is loaded."""
+        self.engine = await self.service.models.use(model, self.exits)
+
     def namespace(self, asked: Any = None) -> str:
         if asked is None:
-            return self.tied or self.engine.namespace
+            return self.tied or self.service.models.namespace
         if self.tied not in (None, check_name("namespace", asked)):
             message = f"this API key is tied to the namespace {self.tied!r}"
             raise RefusedError(message, 403, "namespace_not_allowed", param="namespace")
         return asked
 
     def admit(self) -> None:
-        """Before the body is read, so that a full queue costs neither memory nor tokenizing."""
+        """Take a place in the queue until the response ends, or raise `QueueFullError`."""
         if (count := self.service.activity[None].in_flight) >= self.service.max_requests:
             raise QueueFullError(f"the queue is full, with {count} requests; try again shortly")
         self.exits.enter_context(self._in_flight())
 
-    def failed(self, status: int) -> None:
+    def failed(self, status: int, code: str) -> None:
+        """Record that the request was refused, failed or was cancelled."""
+        namespace, agent = self.tied or self.asked.get("namespace"), self.asked.get("agent")
+        failure = Failure.of(self.route, status, code, namespace, agent)
         for view in self.service.views(self.tied):
-            view.failed(status)
+            view.failed(status, failure)
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Check a request's options, and fill in the namespace."""
+        self.asked = given
         Options.parse(given)  # a name such as `self` must not reach a call's keywords
-        return {**given, "namespace": self.namespace(given.get("namespace"))}
+        self.asked = options = {**given, "namespace": self.namespace(given.get("namespace"))}
+        return options
 
     async def chat(self, messages: Any, given: Mapping[str, Any]) -> Reply:
         options = self.options(given)
@@ -76,20 +110,39 @@ class Caller:
         reply = await self.engine._wait_async(messages, options, generate=False)
         return self._finished(options, reply)
 
-    async def stream(self, messages: Any, given: Mapping[str, Any]) -> AsyncGenerator[Chunk, None]:
+    async def count_tokens(self, messages: Any, given: Mapping[str, Any]) -> int:
+        return await asyncio.to_thread(self.engine.count_tokens, messages, **self.options(given))
+
+    async def stream(
+        self, messages: Any, given: Mapping[str, Any], *, pieces: bool = True
+    ) -> Stream:
+        """`Engine.astream` in two steps, so that a bad request is refused before the headers.
+
+        Without `pieces`, only the last chunk comes.
+        """
         options = self.options(given)
-        async with contextlib.aclosing(self.engine.astream(messages, **options)) as chunks:
-            async for chunk in chunks:
-                if chunk.reply:
-                    self._finished(options, chunk.reply)
-                yield chunk
+        request = await asyncio.to_thread(self.engine._prepare, messages, options)
+        request.streaming = pieces
+
+        async def recorded() -> AsyncGenerator[Chunk, None]:
+            async with contextlib.aclosing(self.engine._events_async(request)) as chunks:
+                async for chunk in chunks:
+                    if chunk.reply:
+                        self._finished(options, chunk.reply)
+                    yield chunk
+
+        return Stream(len(request.tokens), recorded())
 
     def visible_agents(self) -> list[AgentInfo]:
-        return self.engine.agents._list(self.tied, None)
+        return self.agents.list(namespace=self.tied)
 
     def stats(self, agents: Sequence[AgentInfo] | None = None) -> Stats:
-        """For a tied key, its own share: the totals would show what the others are doing."""
-        stats = self.engine.stats()
+        """Sum the engines' stats. A tied key gets its own share, so as not to see the others'."""
+        each = [engine.stats() for engine in self.engines]
+        summed = ("memory_bytes", "memory_budget", "running", "waiting")  # the disk is shared
+        stats = dataclasses.replace(
+            each[0], **{name: sum(getattr(one, name) for one in each) for name in summed}
+        )
         if not self.tied:
             return stats
         agents = self.visible_agents() if agents is None else agents
@@ -104,7 +157,7 @@ class Caller:
 
     def _finished(self, options: Mapping[str, Any], reply: Reply) -> Reply:
         for view in self.service.views(options["namespace"]):
-            view.finished(options["namespace"], reply)
+            view.finished(options["namespace"], reply, self.engine.model)
         return reply
 
     @contextlib.contextmanager
@@ -126,3 +179,32 @@ async def _authenticated(request: Request) -> Caller:
 
 
 Authenticated = Annotated[Caller, Depends(_authenticated)]
+
+
+async def _with_engines(caller: Authenticated, model: str | None = None) -> Caller:
+    if model is not None:
+        await caller.use(model)
+    caller.engines = await caller.service.models.use_loaded(caller.exits)
+    if model is None:
+        caller.engine = caller.engines[0]
+    return caller
+
+
+# For routes that look at every loaded engine. They load one only if the query's `model` names it.
+WithEngines = Annotated[Caller, Depends(_with_engines)]
+
+
+def queued(
+    handler: Callable[[Request, Caller, dict[str, Any]], Coroutine[Any, Any, Response]],
+) -> Callable[[Request, Caller], Awaitable[Response]]:
+    """Make a route that takes a place in the queue, and is cancelled if its caller leaves.
+
+    `handler` gets the JSON body as its third argument.
+    """
+
+    async def route(request: Request, caller: Authenticated) -> Response:
+        caller.admit()  # first, so that a full queue costs neither memory nor tokenizing
+        body = await read_object(request)
+        return await while_connected(request.receive, handler(request, caller, body))
+
+    return route

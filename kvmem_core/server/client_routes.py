@@ -1,61 +1,75 @@
-"""The engine's calls as they are, for `Client`: OpenAI's shapes cannot hold a whole `Reply`."""
+"""The engine's calls as they are, for `Client`: OpenAI's shapes cannot hold a whole `Reply`.
+
+The query's `model` chooses the engine.
+"""
 
 import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from kvmem_core.server.bodies import read_object
-from kvmem_core.server.caller import Authenticated, Caller
-from kvmem_core.server.responses import EventStream, as_json, while_connected
+from kvmem_core.server.caller import Authenticated, Caller, WithEngines, queued
+from kvmem_core.server.responses import EventStream, as_json
 
 router = APIRouter(prefix="/v1/engine")
 
 
-async def _read(request: Request, caller: Caller) -> tuple[Any, dict[str, Any]]:
-    caller.admit()
-    options = await read_object(request)
-    return options.pop("messages", None), options
+async def _arguments(
+    request: Request, caller: Caller, body: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    messages = body.pop("messages", None)
+    options = caller.options(body)
+    await caller.use(request.query_params.get("model"))
+    return messages, options
 
 
 @router.get("")
-async def describe(caller: Authenticated) -> Response:
-    engine = caller.engine
-    facts = {"model": engine.model, "context_length": engine.context_length}
+async def describe(caller: Authenticated, model: str | None = None) -> Response:
+    await caller.use(model)
+    facts = {"model": caller.engine.model, "context_length": caller.engine.context_length}
     return as_json(facts | {"namespace": caller.namespace()})
 
 
 @router.post("/chat")
-async def chat(request: Request, caller: Authenticated) -> Response:
-    messages, options = await _read(request, caller)
-    reply = await while_connected(request.receive, caller.chat(messages, options))
+@queued
+async def chat(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    reply = await caller.chat(*await _arguments(request, caller, body))
     return await asyncio.to_thread(as_json, reply)
 
 
 @router.post("/stream")
-async def stream(request: Request, caller: Authenticated) -> Response:
-    return EventStream(caller.stream(*await _read(request, caller)), caller.failed)
+@queued
+async def stream(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    started = await caller.stream(*await _arguments(request, caller, body))
+    return EventStream(started.chunks, caller.failed)
 
 
 @router.post("/prime")
-async def prime(request: Request, caller: Authenticated) -> Response:
-    messages, options = await _read(request, caller)
-    return as_json(await while_connected(request.receive, caller.prime(messages, options)))
+@queued
+async def prime(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    return as_json(await caller.prime(*await _arguments(request, caller, body)))
 
 
 @router.post("/count_tokens")
-async def count_tokens(request: Request, caller: Authenticated) -> Response:
-    messages, options = await _read(request, caller)
-    count = await asyncio.to_thread(caller.engine.count_tokens, messages, **caller.options(options))
-    return as_json({"tokens": count})
+@queued
+async def count_tokens(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    return as_json({"tokens": await caller.count_tokens(*await _arguments(request, caller, body))})
+
+
+@router.post("/render")
+@queued
+async def render(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    messages, options = await _arguments(request, caller, body)
+    return as_json({"text": await asyncio.to_thread(caller.engine.render, messages, **options)})
 
 
 @router.get("/stats")
-def stats(caller: Authenticated) -> Response:
+def stats(caller: WithEngines) -> Response:
     return as_json(caller.stats())
 
 
 @router.post("/flush")
-def flush(caller: Authenticated) -> Response:
-    caller.engine.flush()
+def flush(caller: WithEngines) -> Response:
+    for engine in caller.engines:
+        engine.flush()
     return as_json({})

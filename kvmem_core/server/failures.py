@@ -1,9 +1,16 @@
-"""Errors in OpenAI's shape."""
+"""The status and the code with which the server reports each error."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from kvmem_core import wire
-from kvmem_core.errors import InvalidRequestError, KVMemError
+from kvmem_core.errors import ContextLengthError, InvalidRequestError, KVMemError
+
+_MAX_MESSAGE_CHARS = 2000  # a message may quote the value that was wrong
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    504: {"X-Should-Retry": "false"},  # or OpenAI's and Anthropic's SDKs triple the timeout
+}
 
 
 class RefusedError(InvalidRequestError):
@@ -16,21 +23,22 @@ class RefusedError(InvalidRequestError):
         code: str = "invalid_request",
         *,
         param: str | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message)
+        super().__init__(message[:_MAX_MESSAGE_CHARS])
         self.status, self.code, self.param = status, code, param
+        self.headers = headers or _HEADERS.get(status)
 
-
-_MAX_MESSAGE_CHARS = 2000  # a message may quote the value that was wrong
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-
-def describe(error: KVMemError) -> tuple[int, dict[str, Any]]:
-    if isinstance(error, RefusedError):
-        status, code, param = error.status, error.code, error.param
-    else:
+    @classmethod
+    def of(cls, error: KVMemError) -> "RefusedError":
+        """Give any of kvmem's errors its status and code."""
+        if isinstance(error, RefusedError):
+            return error
         _, status, code = next(kind for kind in wire.KINDS if isinstance(error, kind.error))
-        param = "messages" if code == "context_length_exceeded" else None
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    message = str(error)[:_MAX_MESSAGE_CHARS]
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        param = "messages" if isinstance(error, ContextLengthError) else None
+        return cls(str(error), status, code, param=param)
+
+
+def unsupported(param: str, problem: str = "is not supported") -> RefusedError:
+    """Refuse a field that would make the answer other than was asked for."""
+    return RefusedError(f"{param} {problem}", code="unsupported_parameter", param=param)

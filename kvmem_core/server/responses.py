@@ -1,4 +1,4 @@
-"""Answers that stop their work when the caller goes away."""
+"""HTTP responses, which stop their work when the caller goes away."""
 
 import asyncio
 import contextlib
@@ -11,28 +11,32 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kvmem_core import wire
 from kvmem_core.errors import KVMemError
-from kvmem_core.server.failures import describe
+from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.framing import Framing, framing_of
 
 T = TypeVar("T")
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+KEEP_ALIVE_SECONDS = 2.0  # httpx gives up after five by default
 
 
 def as_json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(wire.dumps(value), status, headers, "application/json")
 
 
-def as_error(error: KVMemError) -> Response:
-    status, body = describe(error)
-    return as_json(body, status, _HEADERS.get(status))
+def as_error(error: KVMemError, path: str) -> Response:
+    """Answer with an error, in the protocol of `path`."""
+    refusal = RefusedError.of(error)
+    return as_json(framing_of(path).error(refusal), refusal.status, refusal.headers)
 
 
-def as_event(data: bytes, *, more: bool = True) -> Message:
-    return {"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": more}
+def last_words(error: KVMemError, framing: Framing, number: int) -> Message:
+    """End a stream with an error, as its event `number`."""
+    event = framing.event(framing.error_event(RefusedError.of(error)), number)
+    return _body(event + framing.end, more=False)
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Call it once the body has been read. A failed write would come too late for a prefill."""
+    """Run `work`, and cancel it if the caller leaves. Call it once the body has been read."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -52,30 +56,45 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. The status waits for the first one, so that it can tell of an error."""
+    """Server-sent events. The headers go at once, and keep-alives fill any silence."""
 
-    def __init__(self, events: AsyncGenerator[Any, None], failed: Callable[[int], None]) -> None:
+    def __init__(
+        self, events: AsyncGenerator[Any, None], failed: Callable[[int, str], None]
+    ) -> None:
         super().__init__(events, media_type="text/event-stream")
         self.headers["X-Accel-Buffering"] = "no"  # or nginx holds the events back
         self._events = events
         self._failed = failed
+        self._count = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await while_connected(receive, self._send(send))
+        framing = framing_of(scope["path"])
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send(await while_connected(receive, self._send_events(send, framing)))
 
-    async def _send(self, send: Send) -> None:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            await send(as_event(data, more=more))
-
-        async with contextlib.aclosing(self._events) as events:
-            first = await anext(events)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await write(wire.dumps(first))
-            try:
+    async def _send_events(self, send: Send, framing: Framing) -> Message:
+        """Returns the message that ends the response."""
+        pulse = asyncio.create_task(self._keep_alive(send, framing))
+        try:
+            async with contextlib.aclosing(self._events) as events:
                 async for event in events:
-                    await write(wire.dumps(event))
-            except KVMemError as error:
-                status, body = describe(error)
-                self._failed(status)
-                await write(wire.dumps(body))
-        await write(b"[DONE]", more=False)
+                    await send(_body(framing.event(event, self._count)))
+                    self._count += 1
+        except KVMemError as error:
+            refusal = RefusedError.of(error)
+            self._failed(refusal.status, refusal.code)
+            return last_words(error, framing, self._count)
+        finally:
+            pulse.cancel()
+        return _body(framing.end, more=False)
+
+    async def _keep_alive(self, send: Send, framing: Framing) -> None:
+        while True:
+            count = self._count
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if count == self._count:
+                await send(_body(framing.keep_alive))
+
+
+def _body(data: bytes, *, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}

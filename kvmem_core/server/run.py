@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import InvalidRequestError
+from kvmem_core.server.models import Models
 
 _BACKLOG = 2048
 _OPEN_FILES = 8192
@@ -52,9 +53,9 @@ def allow_many_connections() -> None:
 
 
 class Server(uvicorn.Server):
-    """Stops on a signal or when the engine dies, and gives running requests time to finish."""
+    """Stops on a signal or when an engine dies, and gives running requests time to finish."""
 
-    def __init__(self, app: ASGIApp, engine: Engine, drain_seconds: float) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine | Models, drain_seconds: float) -> None:
         super().__init__(
             uvicorn.Config(
                 app,

@@ -6,7 +6,7 @@ from importlib import resources
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from kvmem_core.server.caller import Authenticated, Caller
+from kvmem_core.server.caller import Caller, WithEngines
 from kvmem_core.server.responses import as_json
 from kvmem_core.types import AgentInfo, Stats
 
@@ -21,19 +21,19 @@ _ASSETS = {"page.js": "text/javascript", "page.css": "text/css", "icon.svg": "im
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     """Needs no key, and does not wait for the engine's step."""
-    if request.scope["kvmem.caller"].engine.closed:
+    if request.scope["kvmem.caller"].service.models.closed:
         return as_json({"status": "closed"}, 503)
     return as_json({"status": "ok"})
 
 
 @router.get("/metrics")
-async def metrics(caller: Authenticated) -> Response:
+async def metrics(caller: WithEngines) -> Response:
     stats, agents = await run_in_threadpool(_survey, caller)
     return Response(caller.activity.metrics(stats, agents), media_type=METRICS_TYPE)
 
 
 @router.get("/v1/dashboard")
-async def overview(caller: Authenticated) -> Response:
+async def overview(caller: WithEngines) -> Response:
     stats, agents = await run_in_threadpool(_survey, caller)
     return as_json(
         {

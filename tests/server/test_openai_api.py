@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from kvmem import Engine
-from kvmem_core.server.openai_request import Completion
+from kvmem_core.server.protocols.completions.request import Completion
 from tests.server.running import in_thread
 from tests.server.samples import COMPLETIONS, HELLO, WEATHER, at_least, closed_object, metrics
 from tests.tiny import CHATML, conversation, text
@@ -89,7 +89,8 @@ def test_a_call_that_is_cut_short_keeps_its_raw_arguments(api, engine):
     assert choice.message.tool_calls[0].function.arguments == broken.arguments
     chunks = api.chat.completions.create(**ASK | options, stream=True)
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert [(call.index, call.function.arguments) for call in calls] == [(0, broken.arguments)]
+    assert {call.index for call in calls} == {0}
+    assert "".join(call.function.arguments for call in calls) == broken.arguments
 
 
 def test_a_response_format(api):
@@ -175,21 +176,19 @@ def test_harmless_fields_change_nothing(api):
 
 
 def test_every_field_of_openais_client_is_known():
-    for name in CompletionCreateParamsBase.__annotations__:
-        try:
-            Completion.parse({name: "?"}, None)
-        except ValueError as error:
-            assert "unknown option" not in str(error)
+    known = {*Completion.model_fields, *Completion.IGNORED, *Completion.REFUSED}
+    assert CompletionCreateParamsBase.__annotations__.keys() <= known
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("options", "code", "words"),
     [
-        ({"n": 2}, "unsupported_parameter", "n is not supported"),
-        ({"logit_bias": {"5": 1}}, "unsupported_parameter", "logit_bias"),
+        ({"n": 0}, "invalid_request", "n must be at least 1"),
+        ({"guided_regex": "a+"}, "unsupported_parameter", "use a JSON schema"),
+        ({"modalities": ["text", "audio"]}, "unsupported_parameter", "modalities"),
+        ({"web_search_options": {}}, "unsupported_parameter", "web_search_options"),
         ({"functions": [{"name": "f"}]}, "unsupported_parameter", "use tools"),
-        ({"temperture": 1}, "invalid_request", "did you mean 'temperature'"),
         ({"temperature": -1}, "invalid_request", "temperature"),
         ({"top_logprobs": 2}, "invalid_request", "needs logprobs"),
         ({"top_logprobs": 21, "logprobs": True}, "invalid_request", "between 0 and 20"),

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvmem_core import wire
-from kvmem_core.chat.messages import clean_messages
-from kvmem_core.chat.values import Copier
 from kvmem_core.engine.prepare import default_agent
 from kvmem_core.errors import InvalidRequestError
-from kvmem_core.server.openai_request import agent_id
+from kvmem_core.server.protocols.fields import agent_id, first_message
 
 
 def routing_key(path: str, fields: Mapping[str, Any], session: str | None, namespace: str) -> str:
@@ -18,8 +16,7 @@ def routing_key(path: str, fields: Mapping[str, Any], session: str | None, names
         if path.startswith("/v1/agents/"):
             agent = fields.get("id")
         elif path == "/v1/chat/completions":
-            key = fields.get("prompt_cache_key")
-            agent = agent_id("" if key is None else key, session) or _unnamed(fields)
+            agent = agent_id(fields.get("prompt_cache_key"), session) or _unnamed(fields)
         else:
             agent = fields.get("agent") or _unnamed(fields)
     except InvalidRequestError:
@@ -29,7 +26,4 @@ def routing_key(path: str, fields: Mapping[str, Any], session: str | None, names
 
 
 def _unnamed(fields: Mapping[str, Any]) -> str:
-    messages = fields.get("messages")
-    return default_agent(
-        clean_messages(messages[:1] if isinstance(messages, list) else None, Copier())
-    )
+    return default_agent(first_message(fields.get("messages")))

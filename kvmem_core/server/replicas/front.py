@@ -10,16 +10,16 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from kvmem_core import wire
 from kvmem_core.errors import EngineClosedError, KVMemError
 from kvmem_core.server import bodies
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import SAFETY_HEADERS
-from kvmem_core.server.failures import RefusedError, describe
+from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.framing import framing_of
 from kvmem_core.server.replicas.affinity import routing_key
 from kvmem_core.server.replicas.merge import FOR_EVERY_REPLICA, merged
 from kvmem_core.server.replicas.relay import Call, Replicas
-from kvmem_core.server.responses import as_error, as_event
+from kvmem_core.server.responses import as_error, last_words
 
 MAX_IMPORT_BYTES = 2 << 30  # it passes through memory
 _HEALTH_SECONDS = 10
@@ -37,7 +37,7 @@ class Front:
         try:
             return _safe(await self._respond(request))
         except KVMemError as error:
-            return _safe(as_error(error))
+            return _safe(as_error(error, request.scope["path"]))
         except ClientDisconnect:
             return Response(status_code=499)
 
@@ -76,18 +76,19 @@ class _Relayed(Response):
             try:
                 first = await self._first()
             except KVMemError as error:
-                return await _safe(as_error(error))(scope, receive, send)
+                return await _safe(as_error(error, scope["path"]))(scope, receive, send)
+            count = len(first)
             try:
                 for message in first:
                     await send(message)
                 async for batch in batches:
+                    count += len(batch)
                     for message in batch:
                         await send(message)
             except KVMemError as error:
                 if "event-stream" not in Headers(raw=first[0]["headers"]).get("content-type", ""):
                     raise
-                await send(as_event(wire.dumps(describe(error)[1])))
-                await send(as_event(b"[DONE]", more=False))
+                await send(last_words(error, framing_of(scope["path"]), count))
 
     async def _first(self) -> list[Message]:
         try:

@@ -1,0 +1,1 @@
+"""Other vendors' APIs, each translated to and from the engine's messages, options and chunks."""

@@ -1,0 +1,149 @@
+"""A reply as a list of parts (reasoning, text, calls), which stream one after another.
+
+Every protocol sends a call's arguments as they come. The closing brace waits until the engine has
+validated the call, so that an invalid one never parses.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from kvmem_core.engine.engine import Engine
+from kvmem_core.types import Chunk, InvalidToolCall, Reply
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+@dataclass(eq=False)
+class Part:
+    """`text` holds a call's arguments. A call that is `cut` or `invalid` must not be run."""
+
+    kind: Literal["reasoning", "text", "call"]
+    index: int
+    id: str = ""
+    name: str = ""
+    text: str = ""
+    state: Literal["open", "done", "cut", "invalid"] = "open"
+    error: str = ""
+    sent: int | None = None  # how much of `text` has gone out; None before its start has
+
+    @property
+    def broken(self) -> bool:
+        return self.state in ("cut", "invalid")
+
+
+class Step(NamedTuple):
+    """Each part gives one `start`, any number of `delta`, and one `end`."""
+
+    event: Literal["start", "delta", "end"]
+    part: Part
+    piece: str = ""
+
+
+class Parts:
+    """Turns the engine's chunks into steps. `all` has the parts so far."""
+
+    def __init__(self) -> None:
+        self.all: list[Part] = []
+        self._calls: dict[str, Part] = {}
+        self._current = 0
+
+    @classmethod
+    def of(cls, reply: Reply) -> "Parts":
+        """The parts of a reply that was not streamed."""
+        parts = cls()
+        parts._take(Chunk(reply.text, reply.reasoning, reply.tool_calls, reply))
+        return parts
+
+    @property
+    def broken(self) -> list[Part]:
+        return [part for part in self.all if part.broken]
+
+    def feed(self, chunk: Chunk) -> Iterator[Step]:
+        """Take a chunk, and yield what can be sent. Parts behind an unfinished call wait for it."""
+        self._take(chunk)
+        while self._current < len(self.all):
+            part = self.all[self._current]
+            if part.sent is None:
+                yield Step("start", part)
+            ready = part.text
+            if part.kind == "call" and part.state == "open":
+                ready = ready.rstrip().removesuffix("}")
+            piece, part.sent = ready[part.sent :], max(len(ready), part.sent or 0)
+            if piece:
+                yield Step("delta", part, piece)
+            if part.state == "open":
+                return
+            self._current += 1
+            yield Step("end", part)
+
+    def _take(self, chunk: Chunk) -> None:
+        if chunk.reasoning:
+            self._prose("reasoning").text += chunk.reasoning
+        if chunk.text:
+            self._prose("text").text += chunk.text
+        for delta in chunk.tool_call_deltas:
+            self._call(delta.id, delta.name).text += delta.arguments
+        for call in chunk.tool_calls:
+            part = self._call(call.id, call.name)
+            part.text = part.text or json.dumps(call.arguments, ensure_ascii=False)
+            part.state = "done"
+        if chunk.reply:
+            self._end_prose()
+            for invalid in chunk.reply.invalid_tool_calls:
+                self._break(self._call(invalid.id, invalid.name or ""), invalid)
+            for part in self._calls.values():
+                if part.state == "open":
+                    self._break(part, InvalidToolCall("", None, "", "the call was not finished"))
+
+    def _prose(self, kind: Literal["reasoning", "text"]) -> Part:
+        return self.all[-1] if self.all and self.all[-1].kind == kind else self._add(kind)
+
+    def _call(self, id: str, name: str) -> Part:
+        if id not in self._calls:
+            self._calls[id] = self._add("call", id, name)
+        return self._calls[id]
+
+    def _add(self, kind: Literal["reasoning", "text", "call"], *call: Any) -> Part:
+        self._end_prose()
+        self.all.append(Part(kind, len(self.all), *call))
+        return self.all[-1]
+
+    def _end_prose(self) -> None:
+        if self.all and self.all[-1].kind != "call":
+            self.all[-1].state = "done"
+
+    def _break(self, part: Part, call: InvalidToolCall) -> None:
+        part.text, part.state, part.error = part.text or call.arguments, "cut", call.error
+        try:
+            json.loads(part.text.strip() or "{}")  # to a client, no arguments are an empty object
+        except (ValueError, RecursionError):
+            return
+        # Some clients supply a missing brace themselves. None gets past a wrong bracket.
+        part.text = f"{part.text.rstrip().removesuffix('}')}] invalid call: {call.error}"
+        part.state = "invalid"
+
+
+def extras(reply: Reply) -> dict[str, Any]:
+    """What no protocol has a place for. It goes under the key `kvmem`."""
+    errors = {call.id: call.error for call in reply.invalid_tool_calls}
+    problems = {"invalid_tool_calls": errors, "schema_error": reply.schema_error}
+    return {"cache": reply.cache, "timing": reply.timing} | {k: v for k, v in problems.items() if v}
+
+
+def token_logprobs(engine: Engine, reply: Reply) -> list[dict[str, Any]]:
+    """Write a reply's log-probabilities as both of OpenAI's APIs do."""
+    vocabulary, steps = engine._chat._vocabulary, reply.logprobs or []
+    if steps and reply.finish_reason != "length" and steps[-1].token_id in vocabulary.symbols:
+        steps = steps[:-1]  # the token that ends the turn is no part of the content
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = engine._chat.token_bytes(token)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+
+    return [
+        entry(step.token_id, step.logprob) | {"top_logprobs": [entry(*t) for t in step.top.items()]}
+        for step in steps
+    ]
