@@ -15,7 +15,15 @@ from kvmem_core.errors import (
     StorageError,
     UnsupportedModelError,
 )
-from kvmem_core.types import AgentInfo, Chunk, InvalidToolCall, Reply, ToolCall, ToolCallDelta
+from kvmem_core.types import (
+    AgentInfo,
+    Chunk,
+    InvalidToolCall,
+    Reply,
+    TokenLogprob,
+    ToolCall,
+    ToolCallDelta,
+)
 
 if TYPE_CHECKING:
     from kvmem_core.client.client import Client
@@ -50,6 +58,7 @@ __all__ = [
     "Reply",
     "RequestTimeoutError",
     "StorageError",
+    "TokenLogprob",
     "ToolCall",
     "ToolCallDelta",
     "UnsupportedModelError",

@@ -5,21 +5,25 @@ import contextlib
 import hashlib
 import os
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import kvmem
+
+ModelArgument: TypeAlias = "str | os.PathLike[str] | kvmem.Engine | kvmem.Client | None"
 
 _MAX_ID_PART = 80
 
 _ENGINE_OPTIONS = (
     *("cache_dir", "kv_bits", "memory_budget", "disk_budget", "share_prefixes", "adapter_path"),
     *("trust_remote_code", "kernels", "prefill_chunk", "max_batch", "prefetch", "progress"),
-    "remote_cache",
+    *("remote_cache", "context_length", "revision", "wire_weights"),
 )
 _REQUEST_OPTIONS = (
     *("namespace", "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "reasoning"),
-    *("presence_penalty", "frequency_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "timeout"),
+    *("reasoning_effort", "reasoning_budget", "template_args", "template_date"),
 )
 
 
@@ -63,6 +67,45 @@ class _Shared:
 
 shared = _Shared()
 
+# The engines and clients that callers passed in. An adapter holds only the id, so that frameworks
+# can still copy, pickle and save it.
+_passed: dict[str, "kvmem.Engine | kvmem.Client"] = {}
+_passed_lock = threading.Lock()
+
+
+def with_engine_id(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace an `Engine` or a `Client`, given as `model` or as `engine`, by its name and an id."""
+    values = dict(values)
+    model, engine = values.get("model"), values.pop("engine", None)
+    if engine is None:
+        if isinstance(model, str | os.PathLike | None):
+            return values
+        engine, values["model"] = model, None
+    if not isinstance(engine, kvmem.Engine) and not isinstance(engine, kvmem.Client):
+        raise ValueError(f"{engine!r} is not a model's name, a kvmem.Engine or a kvmem.Client")
+    for name in ("model", "base_url", "api_key", *_ENGINE_OPTIONS):
+        if values.get(name) is not None:
+            raise ValueError(f"{name} cannot be given with an engine, which has its own")
+    with _passed_lock:
+        for closed in [id for id, other in _passed.items() if other.closed]:
+            del _passed[closed]
+        id = next((id for id, other in _passed.items() if other is engine), uuid.uuid4().hex)
+        _passed[id] = engine
+    return values | {"model": engine.model, "engine_id": id}
+
+
+def _passed_engine(settings: Any) -> "kvmem.Engine | kvmem.Client":
+    if not (engine := _passed.get(settings.engine_id)):
+        raise kvmem.EngineClosedError(
+            "the engine that this adapter was given is closed, or was another process's. "
+            "An adapter that is saved and restored needs the model's name and options instead"
+        )
+    if engine.model != settings.model:
+        raise kvmem.InvalidRequestError(
+            f"model is {settings.model!r}, but this adapter's engine runs {engine.model!r}"
+        )
+    return engine
+
 
 def _given(settings: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(settings, name)) is not None}
@@ -91,10 +134,12 @@ def _open(settings: Any) -> Any:
 
 def backend(settings: Any) -> "kvmem.Engine | kvmem.Client":
     """`settings` has the attributes of `Settings`. The first call loads the model."""
-    return shared.get(_key(settings), settings)
+    return _passed_engine(settings) if settings.engine_id else shared.get(_key(settings), settings)
 
 
 async def backend_async(settings: Any) -> "kvmem.Engine | kvmem.Client":
+    if settings.engine_id:
+        return _passed_engine(settings)
     return shared.peek(_key(settings)) or await asyncio.to_thread(backend, settings)
 
 

@@ -1,10 +1,13 @@
 """The options that every adapter takes. All three frameworks are built on pydantic."""
 
+import datetime
 import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, SecretStr, field_validator
+from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
+
+from kvmem._adapter import with_engine_id
 
 
 class Settings(BaseModel):
@@ -12,7 +15,8 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    model: str
+    model: str  # an `Engine` or a `Client` is accepted too, here or as `engine`
+    engine_id: str | None = None  # stands for that object
     agent: str | None = None  # one fixed cache id, in place of the framework's identity
     namespace: str | None = None
 
@@ -27,7 +31,14 @@ class Settings(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    timeout: float | None = None
     reasoning: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    template_args: dict[str, Any] | None = None
+    template_date: str | datetime.date | None = None
 
     cache_dir: str | Path | None = None
     kv_bits: int | None = None
@@ -42,6 +53,14 @@ class Settings(BaseModel):
     max_batch: int | None = None
     prefetch: bool | None = None
     progress: bool | None = None
+    context_length: int | None = None
+    revision: str | None = None
+    wire_weights: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_engine(cls, values: Any) -> Any:
+        return with_engine_id(values) if isinstance(values, dict) else values
 
     @field_validator("model", "cache_dir", "adapter_path", mode="before")
     @classmethod

@@ -31,7 +31,7 @@ def prepare(
 
     started = time.perf_counter()
     chat, context_length = core.chat, core.model.context_length
-    options = Options.parse(arguments)
+    options = Options.parse(arguments, core.model.sampling_defaults)
     if (token := max(options.logit_bias or [0])) >= core.model.vocab_size:
         raise InvalidRequestError(
             f"logit_bias names the token {token}, but the model's ids end at "

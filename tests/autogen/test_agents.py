@@ -138,7 +138,7 @@ async def test_memory_adds_late_system_messages_and_keeps_the_prefix(client, tur
     assert second["cached_tokens"] > first["prompt_tokens"] - 64
 
 
-async def test_a_tool_loop_keeps_reasoning_out_of_the_history(client, saying, turns):
+async def test_a_tool_loop_keeps_reasoning_out_of_the_text(client, saying, turns):
     pieces = ("<think>", "Easy.", "</think>", "One moment.", "<tool_call>", " 21}")
     model = client(saying(*pieces), max_tokens=100)
     result = await agent("ann", model, tools=[double], max_tool_iterations=2).run(task="Twice 21?")

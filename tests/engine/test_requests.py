@@ -36,7 +36,7 @@ def test_the_public_names():
         *("AgentInfo", "CapacityError", "Chunk", "Client", "ContextLengthError", "Embedder"),
         "Engine",
         *("EngineClosedError", "InvalidRequestError", "InvalidToolCall", "KVMemError", "Reply"),
-        *("RequestTimeoutError", "StorageError", "ToolCall", "ToolCallDelta"),
+        *("RequestTimeoutError", "StorageError", "TokenLogprob", "ToolCall", "ToolCallDelta"),
         "UnsupportedModelError",
     ]
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
@@ -21,7 +20,7 @@ from autogen_core.tools import Tool, ToolSchema
 from pydantic import BaseModel, field_validator
 
 import kvmem
-from kvmem import _adapter
+from kvmem import _adapter, _shapes
 from kvmem._settings import Settings
 from kvmem.autogen import _convert, _identity
 
@@ -43,6 +42,8 @@ class Config(Settings):
     tool_choice: str | dict[str, Any] | None = None  # replaces "auto", which agents always send
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
     model_info: dict[str, Any] | None = None
 
     @field_validator("response_format", mode="before")
@@ -54,14 +55,15 @@ class Config(Settings):
 class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
     """A local model that keeps a persistent KV cache for each agent.
 
-    One client can serve every agent. docs/autogen.md lists the options.
+    `model` is a Hugging Face id or a folder, which the first call loads, or an `Engine` or a
+    `Client`. One client can serve every agent. docs/autogen.md lists the options.
     """
 
     component_type = "model"
     component_config_schema = Config
     component_provider_override = "kvmem.autogen.KVMemChatCompletionClient"
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: _adapter.ModelArgument = None, **options: Any) -> None:
         self._config = Config.model_validate({"model": model, **options})
         self._usage = RequestUsage(0, 0)
 
@@ -169,6 +171,8 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
         options = _adapter.request_options(config) | {
             "agent": config.agent or _adapter.cache_id("autogen", _identity.caller(messages), chat),
             "stop": config.stop,
+            "logprobs": config.logprobs,
+            "top_logprobs": config.top_logprobs,
             "response_format": config.response_format if json_output is None else json_output,
         }
         if tools:
@@ -178,6 +182,7 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
         elif tool_choice not in ("auto", "none"):
             raise kvmem.InvalidRequestError("tool_choice demands a call, but there are no tools")
         options |= extra or {}
+        _shapes.resolve_logprobs(options)
         options["tool_choice"] = _convert.to_tool_choice(options.get("tool_choice"))
         options["response_format"] = _convert.to_response_format(options["response_format"])
         return chat, options
@@ -227,12 +232,14 @@ def _start(work: Coroutine[Any, Any, T], token: CancellationToken | None) -> "as
 
 
 def _event_fields(reply: kvmem.Reply, result: CreateResult) -> dict[str, Any]:
-    """AutoGen's usage has no field for reused tokens, so its event log carries them."""
+    """AutoGen's usage has no field for these, so its event log carries them."""
     return {
+        "model": reply.model,
         "response": result.model_dump(),
         "prompt_tokens": reply.usage.prompt_tokens,
         "completion_tokens": reply.usage.completion_tokens,
         "cached_tokens": reply.usage.cached_tokens,
+        "reasoning_tokens": reply.usage.reasoning_tokens,
         "cache_id": reply.cache.agent,
         "cache_source": reply.cache.source,
         "cache_reason": reply.cache.reason,

@@ -1,6 +1,5 @@
 """AutoGen's messages, tools and results, to and from kvmem's."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +7,18 @@ from typing import Any
 from autogen_core import FunctionCall
 from autogen_core.models import (
     AssistantMessage,
+    ChatCompletionTokenLogprob,
     CreateResult,
     FunctionExecutionResultMessage,
     LLMMessage,
     RequestUsage,
     SystemMessage,
+    TopLogprob,
     UserMessage,
 )
 from autogen_core.tools import Tool, ToolSchema
-from pydantic import BaseModel
 
-from kvmem import InvalidRequestError, InvalidToolCall, Reply
+from kvmem import InvalidRequestError, Reply, TokenLogprob, _shapes
 
 # Beside tool calls, AutoGen keeps one string, `thought`, for both the reasoning and the text.
 # The first call's id records where the reasoning ends, because it survives `save_state`.
@@ -34,10 +34,6 @@ def to_messages(messages: Sequence[LLMMessage]) -> list[dict[str, Any]]:
             converted.append(_user(message, index))
         elif isinstance(message, AssistantMessage):
             converted.append(_assistant(message))
-            # An agent that speaks twice running wants a new reply; the engine would continue
-            # the old one. The cue stays in later prompts, so that their prefix is unchanged.
-            if all(isinstance(m, AssistantMessage) for m in messages[index + 1 : index + 2]):
-                converted.append({"role": "user", "content": "Continue."})
         elif isinstance(message, FunctionExecutionResultMessage):
             converted += [
                 {"role": "tool", "tool_call_id": _id(r.call_id), "content": r.content}
@@ -47,7 +43,7 @@ def to_messages(messages: Sequence[LLMMessage]) -> list[dict[str, Any]]:
             raise InvalidRequestError(
                 f"messages[{index}] must be an AutoGen LLMMessage, not {type(message).__name__}"
             )
-    return converted
+    return _shapes.with_cues(converted)
 
 
 def _user(message: UserMessage, index: int) -> dict[str, Any]:
@@ -60,9 +56,9 @@ def _user(message: UserMessage, index: int) -> dict[str, Any]:
 
 
 def _assistant(message: AssistantMessage) -> dict[str, Any]:
-    """Past reasoning is left out, as the engine leaves it out of the reply that it caches."""
+    thought = message.thought or ""
     if isinstance(message.content, str):
-        return {"role": "assistant", "content": message.content}
+        return {"role": "assistant", "content": message.content, **_reasoning(thought)}
     marks = (_REASONING_LENGTH.search(call.id) for call in message.content)
     length = next((int(mark[1]) for mark in marks if mark), 0)
     calls = [
@@ -73,8 +69,14 @@ def _assistant(message: AssistantMessage) -> dict[str, Any]:
         }
         for call in message.content
     ]
-    text = (message.thought or "")[length:].removeprefix("\n\n")
-    return {"role": "assistant", "content": text, "tool_calls": calls}
+    text = thought[length:].removeprefix("\n\n")
+    return {"role": "assistant", "content": text, "tool_calls": calls} | _reasoning(
+        thought[:length]
+    )
+
+
+def _reasoning(text: str) -> dict[str, Any]:
+    return {"reasoning_content": text} if text else {}
 
 
 def _id(call_id: str) -> str:
@@ -87,27 +89,17 @@ def to_tools(tools: Sequence[Tool | ToolSchema]) -> list[dict[str, Any]] | None:
 
 
 def to_tool_choice(choice: Any) -> Any:
-    name = choice.name if isinstance(choice, Tool) else choice
-    if isinstance(name, str) and name not in ("auto", "required", "none"):
-        return {"type": "function", "function": {"name": name}}
-    return choice
+    return _shapes.to_tool_choice(choice.name if isinstance(choice, Tool) else choice)
 
 
 def to_response_format(output: Any) -> Any:
-    if isinstance(output, type) and issubclass(output, BaseModel):
-        schema = {"name": output.__name__, "schema": output.model_json_schema()}
-        return {"type": "json_schema", "json_schema": schema}
     if isinstance(output, bool):
         return {"type": "json_object"} if output else None
-    return output
+    return _shapes.to_response_format(output)
 
 
 def to_result(reply: Reply) -> CreateResult:
-    calls = [
-        FunctionCall(call.id, json.dumps(call.arguments, ensure_ascii=False), call.name)
-        for call in reply.tool_calls
-    ]
-    calls += [_invalid(call) for call in reply.invalid_tool_calls]
+    calls = [FunctionCall(id, arguments, name) for id, name, arguments in _shapes.calls_of(reply)]
     thought = reply.reasoning
     if calls:
         thought = "\n\n".join(filter(None, (reply.reasoning, reply.text)))
@@ -120,13 +112,15 @@ def to_result(reply: Reply) -> CreateResult:
         usage=RequestUsage(reply.usage.prompt_tokens, reply.usage.completion_tokens),
         cached=False,  # AutoGen means a stored response, not a reused prompt
         thought=thought or None,
+        logprobs=None if reply.logprobs is None else [_logprob(step) for step in reply.logprobs],
     )
 
 
-def _invalid(call: InvalidToolCall) -> FunctionCall:
-    """AutoGen answers arguments that are not JSON with an error result, and runs nothing."""
-    try:
-        json.loads(call.arguments)
-    except ValueError:
-        return FunctionCall(call.id, call.arguments, call.name or "unknown")
-    return FunctionCall(call.id, f"{call.arguments} ({call.error})", call.name or "unknown")
+def _logprob(step: TokenLogprob) -> ChatCompletionTokenLogprob:
+    pieces = {id: list(piece) for id, piece in step.pieces.items()}
+    return ChatCompletionTokenLogprob(
+        token=step.text(),
+        logprob=step.logprob,
+        bytes=pieces.get(step.token_id),
+        top_logprobs=[TopLogprob(logprob, pieces.get(id)) for id, logprob in step.top.items()],
+    )

@@ -1,14 +1,14 @@
 """CrewAI's messages, tools and results, to and from kvmem's."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from kvmem import InvalidRequestError, InvalidToolCall, Reply
+from kvmem import InvalidRequestError, Reply, _shapes
+from kvmem.crewai import _thoughts
 
-_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id")
+_MESSAGE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
 
 
 def copy_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -23,17 +23,9 @@ def copy_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str,
     return [{key: m[key] for key in _MESSAGE_KEYS if key in m} for m in messages]
 
 
-def with_cues(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A ReAct step ends on the assistant's message and wants a new reply, not its continuation.
-
-    The cue stays in later prompts, so that their prefix is unchanged.
-    """
-    cued = []
-    for index, message in enumerate(messages):
-        cued.append(message)
-        if all(m.get("role") == "assistant" for m in messages[index : index + 2]):
-            cued.append({"role": "user", "content": "Continue."})
-    return cued
+def to_prompt(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Restore what CrewAI dropped beside calls, and cue a ReAct step, which ends on a reply."""
+    return _shapes.with_cues([_thoughts.restored(message) for message in messages])
 
 
 def to_tools(tools: Sequence[Any]) -> list[Any]:
@@ -46,20 +38,9 @@ def to_tools(tools: Sequence[Any]) -> list[Any]:
     ]
 
 
-def to_tool_choice(choice: Any) -> Any:
-    if isinstance(choice, str) and choice not in ("auto", "required", "none"):
-        return {"type": "function", "function": {"name": choice}}
-    return choice
-
-
-def to_response_format(output: type[BaseModel] | dict[str, Any] | None) -> dict[str, Any] | None:
-    if not isinstance(output, type):
-        return output
-    schema = {"name": output.__name__, "schema": output.model_json_schema()}
-    return {"type": "json_schema", "json_schema": schema}
-
-
 def to_object(reply: Reply, model: type[BaseModel]) -> BaseModel:
+    if reply.schema_error:
+        raise ValueError(f"the reply is not a valid {model.__name__}: {reply.schema_error}")
     try:
         return model.model_validate_json(reply.text)
     except ValidationError as error:
@@ -72,21 +53,10 @@ def to_object(reply: Reply, model: type[BaseModel]) -> BaseModel:
 
 
 def to_calls(reply: Reply) -> list[dict[str, Any]]:
-    calls = [(c.id, c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in reply.tool_calls]
-    calls += [(c.id, c.name or "unknown", _not_json(c)) for c in reply.invalid_tool_calls]
     return [
         {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        for id, name, arguments in calls
+        for id, name, arguments in _shapes.calls_of(reply)
     ]
-
-
-def _not_json(call: InvalidToolCall) -> str:
-    """CrewAI answers arguments that are not JSON with an error result, and runs nothing."""
-    try:
-        json.loads(call.arguments or "{}")  # it reads none at all as an empty object
-    except ValueError:
-        return call.arguments
-    return f"{call.arguments} ({call.error})"
 
 
 def to_usage(reply: Reply) -> dict[str, int]:
@@ -95,5 +65,6 @@ def to_usage(reply: Reply) -> dict[str, int]:
         "prompt_tokens": usage.prompt_tokens,
         "cached_prompt_tokens": usage.cached_tokens,
         "completion_tokens": usage.completion_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }

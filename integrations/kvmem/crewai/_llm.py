@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import difflib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -18,9 +17,9 @@ from crewai.utilities.exceptions.context_window_exceeding_exception import (
 from pydantic import BaseModel, field_serializer, field_validator, model_validator
 
 import kvmem
-from kvmem import _adapter
+from kvmem import _adapter, _shapes
 from kvmem._settings import Settings
-from kvmem.crewai import _convert, _identity
+from kvmem.crewai import _convert, _identity, _thoughts
 
 _SCHEME = "kvmem://"
 
@@ -37,7 +36,8 @@ class _Call:
 class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     """A local model that keeps a persistent KV cache for each agent.
 
-    One instance can serve every agent. docs/crewai.md lists the options.
+    `model` is a Hugging Face id or a folder, which the first call loads, or an `Engine` or a
+    `Client`. One instance can serve every agent. docs/crewai.md lists the options.
     """
 
     # With CrewAI's defaults for these, JSON conversion and restored checkpoints go to OpenAI.
@@ -51,7 +51,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     parallel_tool_calls: bool | None = None
     response_format: type[BaseModel] | dict[str, Any] | None = None
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: _adapter.ModelArgument = None, **options: Any) -> None:
         super().__init__(model=model, **options)  # type: ignore[arg-type]
 
     @model_validator(mode="before")
@@ -60,7 +60,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
         """Replaces CrewAI's, which accepts any keyword and guesses a provider from the model."""
         if not isinstance(data, dict):
             return data
-        data = dict(data)
+        data = _adapter.with_engine_id(data)
         data = (data.pop("additional_params", None) or {}) | data
         stop = data.pop("stop_sequences", None) or data.get("stop") or []
         data["stop"] = [stop] if isinstance(stop, str) else stop
@@ -84,7 +84,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
 
     @field_serializer("response_format")
     def _serialize_response_format(self, value: Any) -> Any:
-        return _convert.to_response_format(value)
+        return _shapes.to_response_format(value)
 
     @property
     def engine(self) -> "kvmem.Engine | kvmem.Client":
@@ -148,7 +148,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
         tools: list[Any] | None = None,
         response_model: type[BaseModel] | None = None,
     ) -> int:
-        chat = _convert.with_cues(_convert.copy_messages(messages))
+        chat = _convert.to_prompt(_convert.copy_messages(messages))
         options = self._options(tools, response_model or self.response_format)
         return self.engine.count_tokens(chat, **options) if chat else 0
 
@@ -160,12 +160,12 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     def _options(self, tools: list[Any] | None, output: Any) -> dict[str, Any]:
         options = _adapter.request_options(self)
         if output:
-            options["response_format"] = _convert.to_response_format(output)
+            options["response_format"] = _shapes.to_response_format(output)
         else:  # a stop string could cut an object short
             options["stop"] = list(self.stop_sequences) or None
         if tools:
             options["tools"] = _convert.to_tools(tools)
-            options["tool_choice"] = _convert.to_tool_choice(self.tool_choice)
+            options["tool_choice"] = _shapes.to_tool_choice(self.tool_choice)
             options["parallel_tool_calls"] = self.parallel_tool_calls
         return options
 
@@ -195,7 +195,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
                 self._invoke_before_llm_call_hooks(call.messages, agent)  # type: ignore[arg-type]
                 name = self.agent or _adapter.cache_id("crewai", role, call.messages)
                 call.options = self._options(tools, call.output) | {"agent": name}
-                yield _convert.with_cues(call.messages)
+                yield _convert.to_prompt(call.messages)
             except (HookAborted, LLMCallBlockedError) as denial:
                 self._emit_call_denied_event(denial, **call.sender)
                 raise
@@ -223,8 +223,12 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
         usage = _convert.to_usage(reply)
         self._track_token_usage_internal(usage)
 
+        # CrewAI's event takes the model's name from the LLM that emits it.
+        same = reply.model in ("", self.model)
+        source = self if same else self.model_copy(update={"model": reply.model})
+
         def completed(response: Any, kind: LLMCallType = LLMCallType.LLM_CALL) -> None:
-            self._emit_call_completed_event(
+            source._emit_call_completed_event(
                 response,
                 kind,
                 messages=call.messages,
@@ -235,6 +239,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
 
         tool_calls = _convert.to_calls(reply)
         if tool_calls and not call.functions:
+            _thoughts.remember(tool_calls[0]["id"], reply)
             completed(tool_calls, LLMCallType.TOOL_CALL)
             return tool_calls
         if reply.tool_calls and call.functions:

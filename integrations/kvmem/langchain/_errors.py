@@ -16,12 +16,18 @@ class ContextOverflowError(kvmem.ContextLengthError, exceptions.ContextOverflowE
     pass
 
 
+class RequestTimeoutError(kvmem.RequestTimeoutError, exceptions.ModelTimeoutError):
+    pass
+
+
 @contextlib.contextmanager
 def translated() -> Iterator[None]:
     try:
         yield
     except exceptions.ModelError:
         raise
+    except kvmem.RequestTimeoutError as error:
+        raise RequestTimeoutError(str(error)) from error
     except kvmem.ContextLengthError as error:
         raise ContextOverflowError(str(error)) from error
     except kvmem.InvalidRequestError as error:

@@ -18,7 +18,6 @@ from kvmem.langchain._errors import InvalidRequestError
 from kvmem.langchain._replies import UNPARSED
 
 _TEXT = ("text", "text-plain", "input_text", "output_text")
-# Earlier reasoning is not shown to the model again.
 _REASONING = ("reasoning", "thinking", "redacted_thinking")
 # Blocks that repeat what `AIMessage.tool_calls` holds.
 _CALLS = ("tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call")
@@ -34,9 +33,18 @@ def _convert(message: BaseMessage, index: int) -> dict[str, Any]:
         result["name"] = message.name
     if isinstance(message, ToolMessage):
         result["tool_call_id"] = message.tool_call_id
-    if isinstance(message, AIMessage) and (calls := _calls(message)):
-        result["tool_calls"] = calls
+    if isinstance(message, AIMessage):
+        if calls := _calls(message):
+            result["tool_calls"] = calls
+        if reasoning := _reasoning(message):
+            result["reasoning_content"] = reasoning
     return result
+
+
+def _reasoning(message: AIMessage) -> str:
+    """Read from the standard blocks, which cover `reasoning_content` and other providers' forms."""
+    blocks = [block for block in message.content_blocks if block["type"] == "reasoning"]
+    return "".join(block.get("reasoning", "") for block in blocks)
 
 
 def _role(message: BaseMessage, index: int) -> str:

@@ -21,6 +21,7 @@ from pydantic import ConfigDict, model_validator
 import kvmem
 from kvmem._adapter import backend, backend_async, request_options
 from kvmem._settings import Settings
+from kvmem._shapes import resolve_logprobs
 from kvmem.langchain import _schemas as schemas
 from kvmem.langchain._errors import InvalidRequestError, translated
 from kvmem.langchain._identity import agent_id, call_metadata
@@ -33,20 +34,23 @@ _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "model_name": "model",
     "num_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "request_timeout": "timeout",
     "stop_sequences": "stop",
 }
 _OWN_OPTIONS = ("stop", "logprobs", "top_logprobs", "parallel_tool_calls")
 # Keywords of a call that are LangChain's own business, or that have no effect here.
 _NOT_FOR_ENGINE = (
     *("model", "stream", "streaming", "ls_structured_output_format"),
-    *("strict", "stream_usage", "timeout", "max_retries"),
+    *("strict", "stream_usage", "max_retries"),
 )
 
 
 class ChatKVMem(BaseChatModel, Settings):
     """A local chat model that keeps a KV cache for each agent, across turns and processes.
 
-    One instance can serve a whole graph. The model is loaded by the first call.
+    `model` is a Hugging Face id or a folder, which the first call loads, or an `Engine` or a
+    `Client`. One instance can serve a whole graph. docs/langchain.md lists the options.
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -58,7 +62,6 @@ class ChatKVMem(BaseChatModel, Settings):
     streaming: bool | None = None
 
     # Accepted so that a hosted model's arguments can stay as they are. They have no effect.
-    timeout: float | None = None
     max_retries: int | None = None
     stream_usage: bool | None = None
 
@@ -85,10 +88,20 @@ class ChatKVMem(BaseChatModel, Settings):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        names = {"model", "base_url", "adapter_path", "kv_bits", *_OWN_OPTIONS}
+        names = {
+            "model",
+            "base_url",
+            "adapter_path",
+            "revision",
+            "kv_bits",
+            "engine_id",
+            *_OWN_OPTIONS,
+        }
         given = self.model_dump(mode="json", include=names, exclude_none=True)
+        given |= request_options(self)
+        given.pop("timeout", None)  # it does not change the answer
         # LangChain overwrites "stop" with the call's own, even with None.
-        return given | request_options(self) | {"stop_sequences": self.stop}
+        return given | {"stop_sequences": self.stop}
 
     def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
         kwargs.pop("agent", None)  # who asks does not change the answer
@@ -197,8 +210,7 @@ class ChatKVMem(BaseChatModel, Settings):
         if not options.get("agent"):
             metadata = call_metadata() | (run_manager.metadata if run_manager else {})
             options["agent"] = self.agent or agent_id(metadata, messages)
-        if (logprobs := options.pop("logprobs")) is not None:
-            options["top_logprobs"] = (options["top_logprobs"] or 0) if logprobs else None
+        resolve_logprobs(options)
         tools = schemas.to_tools(options.get("tools", ()))
         options["tools"] = tools or None
         options["tool_choice"] = schemas.to_tool_choice(options.get("tool_choice"), tools)
@@ -260,10 +272,9 @@ class ChatKVMem(BaseChatModel, Settings):
         if not messages:
             return 0
         prompt = to_engine(convert_to_messages(messages))
+        options = request_options(self) | {"tools": schemas.to_tools(tools or ()) or None}
         with translated():
-            return self.engine.count_tokens(
-                prompt, tools=schemas.to_tools(tools or ()) or None, reasoning=self.reasoning
-            )
+            return self.engine.count_tokens(prompt, **options)
 
     def get_num_tokens(self, text: str) -> int:
         if self.custom_get_token_ids:

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, UsageMetadata
 from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
-from kvmem import Chunk, Reply
+from kvmem import Chunk, Reply, TokenLogprob
 
 # LangChain completes a streamed call's broken JSON, and would then run a call that was cut
 # short. No repair makes JSON of arguments that begin with this.
@@ -76,12 +76,13 @@ def _usage(reply: Reply) -> UsageMetadata:
             "cache_read": usage.cached_tokens,
             "cache_creation": usage.prompt_tokens - usage.cached_tokens,
         },
+        output_token_details={"reasoning": usage.reasoning_tokens},
     )
 
 
 def _metadata(reply: Reply, model: str) -> dict[str, Any]:
     metadata: dict[str, Any] = {
-        "model_name": model,
+        "model_name": reply.model or model,  # an older server does not say
         "model_provider": "kvmem",
         "finish_reason": reply.finish_reason,
         "kvmem": {
@@ -92,14 +93,18 @@ def _metadata(reply: Reply, model: str) -> dict[str, Any]:
             "first_token": reply.timing.first_token,
         },
     }
+    if reply.schema_error:
+        metadata["schema_error"] = reply.schema_error
     if reply.logprobs is not None:
         content = [
-            {
-                "token_id": token.token_id,
-                "logprob": token.logprob,
-                "top_logprobs": [{"token_id": id, "logprob": p} for id, p in token.top.items()],
-            }
-            for token in reply.logprobs
+            _token(step, step.token_id, step.logprob)
+            | {"top_logprobs": [_token(step, *pair) for pair in step.top.items()]}
+            for step in reply.logprobs
         ]
         metadata["logprobs"] = {"content": content}
     return metadata
+
+
+def _token(step: TokenLogprob, id: int, logprob: float) -> dict[str, Any]:
+    piece = list(step.pieces.get(id, b""))
+    return {"token": step.text(id), "bytes": piece, "token_id": id, "logprob": logprob}

@@ -77,6 +77,8 @@ class _Whole:
     def parse_result(self, result: list[Generation], *, partial: bool = False) -> Any:
         reply = result[0]
         metadata = reply.message.response_metadata if isinstance(reply, ChatGeneration) else {}
+        if error := metadata.get("schema_error"):
+            raise OutputParserException(error, llm_output=reply.text)
         if metadata.get("finish_reason") == "length":
             raise OutputParserException(
                 "the reply reached max_tokens before the object was complete",
