@@ -1,7 +1,6 @@
 """The options of one request, checked before any work."""
 
 import datetime
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, TypedDict
@@ -19,7 +18,6 @@ from pydantic import (
 )
 
 from kvmem_core import limits
-from kvmem_core.errors import InvalidRequestError
 from kvmem_core.validation import must_be, reject_unknown, validate
 
 _YEAR = 365 * 24 * 3600  # much longer would overflow a lock's or a socket's timeout
@@ -138,15 +136,6 @@ class Options:
         if "reasoning_effort" in given:  # also for templates that know only on and off
             given.setdefault("reasoning", given["reasoning_effort"] not in ("none", "minimal"))
         return validate(cls, {**(defaults or {}), **given})
-
-
-def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, kind)):
-        noun = "a whole number" if kind is int else "a number"
-        raise InvalidRequestError(f"{name} must be {noun}, not {value!r}")
-    if not low <= value <= high:  # type: ignore[operator]
-        bound = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise InvalidRequestError(f"{name} must be {bound}, not {value!r}")
 
 
 def check_name(what: str, value: Any) -> str:

@@ -118,7 +118,7 @@ def _api_key(settings: Any) -> str | None:
 
 def _key(settings: Any) -> str:
     if settings.base_url:
-        return repr((settings.base_url, _api_key(settings)))
+        return repr((settings.base_url, settings.model, _api_key(settings)))
     options = _given(settings, _ENGINE_OPTIONS)
     for name in options.keys() & {"cache_dir", "adapter_path"}:
         options[name] = os.path.abspath(os.path.expanduser(options[name]))
@@ -128,7 +128,7 @@ def _key(settings: Any) -> str:
 
 def _open(settings: Any) -> Any:
     if settings.base_url:
-        return kvmem.Client(settings.base_url, api_key=_api_key(settings))
+        return kvmem.Client(settings.base_url, api_key=_api_key(settings), model=settings.model)
     return kvmem.Engine(settings.model, **_given(settings, _ENGINE_OPTIONS))
 
 

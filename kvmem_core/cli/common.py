@@ -24,6 +24,8 @@ _OPTIONS = {
     "memory-budget": "For caches, such as 2GiB.",
     "kv-bits": "4, 8, or 16 for no quantization.",
     "adapter-path": "A folder with a LoRA adapter.",
+    "context-length": "The most tokens in a prompt and its reply. Default: the model's.",
+    "revision": "A branch, tag or commit of a hub model.",
 }
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
