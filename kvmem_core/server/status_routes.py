@@ -5,17 +5,21 @@ from importlib import resources
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import PositiveInt
 
 from kvmem_core.server.caller import Caller, WithEngines
 from kvmem_core.server.responses import as_json
 from kvmem_core.types import AgentInfo, Stats
+from kvmem_core.validation import validate
 
 router = APIRouter()
 
 SHOWN_AGENTS = 200
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_ASSETS = {"page.js": "text/javascript", "page.css": "text/css", "icon.svg": "image/svg+xml"}
+_SCRIPTS = ("page.js", "actions.js", "api.js", "dom.js", "view.js")
+_ASSETS = dict.fromkeys(_SCRIPTS, "text/javascript")
+_ASSETS |= {"page.css": "text/css", "icon.svg": "image/svg+xml"}
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
@@ -33,16 +37,25 @@ async def metrics(caller: WithEngines) -> Response:
 
 
 @router.get("/v1/dashboard")
-async def overview(caller: WithEngines) -> Response:
+async def overview(caller: WithEngines, search: str = "", pages: str = "1") -> Response:
+    """List the latest agents whose id or namespace has `search` in it, `pages` times 200."""
+    limit = SHOWN_AGENTS * validate(PositiveInt, pages, "pages")
     stats, agents = await run_in_threadpool(_survey, caller)
+    text, models = search.casefold(), caller.service.models
+    found = [a for a in agents if text in a.id.casefold() or text in a.namespace.casefold()]
     return as_json(
         {
             "model": caller.engine.model,
+            "models": models.names,
+            "loaded": list(models.loaded),
             "namespace": caller.tied,
             "stats": stats,
             "tiers": collections.Counter(agent.tier for agent in agents),
-            "agents": agents[:SHOWN_AGENTS],
+            "agents": found[:limit],
+            "matching": len(found),
+            "limit": limit,
             "turns": list(caller.activity.turns),
+            "failures": list(caller.activity.failures),
         }
     )
 

@@ -1,33 +1,43 @@
-import shutil
+import functools
+import signal
+import subprocess
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from kvmem import Client, Engine
-from tests.server.running import serving
-from tests.server.samples import HELLO, ODD_NAMES
+from kvmem import Client, ContextLengthError, Engine
+from kvmem_core.server import status_routes
+from tests.server import browser as browsing
+from tests.server.browser import act, enter, row, try_every_action
+from tests.server.running import in_process, sent, serving, wait_until
+from tests.server.samples import COMPLETIONS, HELLO, ODD_NAMES, at_least, metrics
 from tests.tiny import conversation, text
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-FLAGS += ["--disable-component-update", "--no-proxy-server"]
-FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=60_000)
+pytestmark = browsing.needs_chromium
+RED, AMBER, GREY = "rgb(185, 52, 37)", "rgb(143, 95, 0)", "rgb(93, 102, 115)"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+    with browsing.chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser):
-    with browser.new_context() as context:
-        context.set_default_timeout(60_000)
-        yield context.new_page()
+    with browsing.tab(browser) as page:
+        yield page
+
+
+@pytest.fixture
+def fresh(tiny, tmp_path):
+    """A server with no agents, and its client."""
+    with serving(tiny(), tmp_path) as url, Client(url) as client:
+        yield url, client
 
 
 def test_it_shows_tiers_budgets_and_turns(page, tiny, tmp_path):
@@ -72,25 +82,25 @@ def test_names_stay_text_on_any_screen(page, url, client):
         expect(page.locator(f"{table} .name")).to_have_text(names[::-1])
     expect(page.locator("main img, main script")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") == 380
+    for table in ("#agents", "#turns"):
+        name, why = (page.locator(f"{table} .{x}").last.bounding_box() for x in ("name", "why"))
+        assert 0 <= why["y"] - name["y"] - name["height"] < 10
+        assert why["x"] == name["x"] and why["x"] + why["width"] < 380
     for scheme, colour in (("light", "rgb(245, 246, 248)"), ("dark", "rgb(18, 21, 26)")):
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
 
 
 def test_it_asks_for_the_key_and_shows_only_its_namespace(page, tiny, tmp_path):
-    def enter(key):
-        page.get_by_label("API key").fill(key)
-        page.get_by_role("button", name="Open").click()
-
     with serving(tiny(), tmp_path, keys=["one:red", "two:blue"]) as url:
         for key, agent in (("one", "mine"), ("two", "theirs")):
             with Client(url, api_key=key) as client:
                 client.chat(HELLO, agent=agent, max_tokens=1)
         page.goto(url)
-        enter("wrong")
+        enter(page, "wrong")
         expect(page.get_by_role("alert")).to_contain_text("refused")
         expect(page.locator("main")).to_be_hidden()
-        enter("one")
+        enter(page, "one")
         expect(page.locator(".name")).to_have_text(["mine", "mine"])
         page.reload()
         expect(page.locator("main")).to_be_visible()
@@ -98,3 +108,131 @@ def test_it_asks_for_the_key_and_shows_only_its_namespace(page, tiny, tmp_path):
         page.get_by_role("button", name="Forget key").click()
         expect(page.get_by_label("API key")).to_be_visible()
         assert "mine" not in page.content()
+
+
+def test_an_empty_server_offers_a_request_that_works(page, tiny, tmp_path):
+    model = tmp_path / "Bob's $(model)"
+    model.symlink_to(tiny())
+    with serving(model, tmp_path / "cache", keys=["secret"]) as url:
+        page.goto(url)
+        enter(page, "secret")
+        expect(page.locator("#address")).to_have_text(f"{url}/v1")
+        page.get_by_role("button", name="Copy").click()
+        expect(page.get_by_role("button", name="Copied")).to_be_visible()
+        command = page.evaluate("navigator.clipboard.readText()")
+        assert "secret" not in command
+        subprocess.run(f"KVMEM_API_KEY=secret; {command}", shell=True, check=True)
+        expect(page.locator("#agents .name")).to_have_text(["my-agent"])
+        expect(page.locator("#start")).to_be_hidden()
+
+
+def test_it_pins_evicts_forks_and_deletes(page, fresh):
+    url, client = fresh
+    agent = '../<b>"研究员"</b>'
+    client.chat(conversation(text(200), "Hello"), agent=agent, max_tokens=1)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(url)
+    try_every_action(page, client, agent)
+
+
+def test_an_action_reaches_only_the_namespace_of_its_row(page, fresh):
+    url, client = fresh
+    for namespace in ("red", "blue"):
+        client.chat(HELLO, agent="twin", namespace=namespace, max_tokens=1)
+    page.goto(url)
+    act(page, "red", "Delete")
+    expect(page.locator("#agents tr")).to_have_count(1)
+    assert [len(client.agents.list(namespace=name)) for name in ("red", "blue")] == [0, 1]
+
+
+def test_a_page_from_another_origin_cannot_act(page, fresh, tmp_path_factory):
+    url, client = fresh
+    client.chat(HELLO, agent="kept", max_tokens=1)
+    files = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path_factory.mktemp("site"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as site:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        page.goto(f"http://127.0.0.1:{site.server_port}")
+        site.shutdown()
+    request = {"method": "POST", "mode": "no-cors", "body": '{"id": "kept"}'}
+    page.evaluate("args => fetch(...args).catch(String)", [f"{url}/v1/agents/delete", request])
+    assert metrics(url)["kvmem_failures_total", "403"] == 1
+    assert client.agents.get("kept")
+
+
+def test_search_and_paging_reach_every_agent(page, fresh, monkeypatch):
+    url, client = fresh
+    monkeypatch.setattr(status_routes, "SHOWN_AGENTS", 2)
+    for agent in ("Ölsucher 50% & co", "second", "third"):
+        client.chat(HELLO, agent=agent, max_tokens=1)
+    page.goto(url)
+    names, search = page.locator("#agents .name"), page.get_by_label("Search agents")
+    expect(page.locator("#agents-note")).to_have_text("The 2 most recent of 3.")
+    search.fill("ölsucher 50% &")
+    expect(names).to_have_text(["Ölsucher 50% & co"])
+    search.fill(".*")
+    expect(page.locator("#agents-note")).to_have_text("No agent matches.")
+    search.clear()
+    page.get_by_role("button", name="Show more").click()
+    expect(names).to_have_count(3)
+    expect(page.get_by_role("button", name="Show more")).to_be_hidden()
+    refusal = httpx.get(f"{url}/v1/dashboard?pages=-1", trust_env=False)
+    assert refusal.status_code == 400 and "pages must be" in refusal.text
+
+
+def test_refused_and_cancelled_requests_get_a_row(page, tiny, tmp_path):
+    model = tiny(max_position_embeddings=20_000)
+    with serving(model, tmp_path) as url, Client(url) as client:
+        with pytest.raises(ContextLengthError):
+            client.chat(conversation("private " * 30_000, "Hello"), agent="wordy")
+        body = {"messages": HELLO, "prompt_cache_key": "impatient", **at_least(18_000)}
+        with sent(url, COMPLETIONS, body):
+            wait_until(lambda: client.stats().running)
+        page.goto(url)
+        expect(page.locator("#turns .name")).to_have_text(["impatient", "wordy"])
+        cancelled, refused = page.locator("#turns tr").all()
+        expect(cancelled).to_contain_text(f"Cancelled: POST {COMPLETIONS}")
+        expect(refused).to_contain_text("Refused with 400")
+        expect(refused.locator(".why")).to_contain_text("too long")
+        assert "private" not in page.content()
+
+
+def test_a_selection_survives_new_and_moving_rows(page, fresh):
+    url, client = fresh
+    for agent in ("chosen", "other"):
+        client.chat(HELLO, agent=agent, max_tokens=1)
+    page.goto(url)
+    row(page, "chosen").locator(".name bdi").dblclick()
+    for order in (["chosen", "other"], ["other", "chosen"]):
+        client.chat(HELLO, agent=order[0], max_tokens=1)
+        expect(page.locator("#agents .name")).to_have_text(order)
+        assert page.evaluate("String(getSelection())") == "chosen"
+    reason = page.locator("#turns .why").last
+    reason.select_text()
+    client.chat(HELLO, agent="third", max_tokens=1)
+    expect(page.locator("#turns tr")).to_have_count(5)
+    assert page.evaluate("String(getSelection())").strip() == reason.inner_text()
+
+
+@pytest.mark.slow
+def test_a_suspended_server_is_not_shown_as_live(page, tiny, tmp_path):
+    with in_process(tiny(), tmp_path) as server:
+        page.goto(server.url)
+        expect(page.locator("#status")).to_have_text("Live")
+        server.send_signal(signal.SIGSTOP)
+        expect(page.locator("#status")).to_contain_text("does not answer", timeout=30_000)
+        server.send_signal(signal.SIGCONT)
+        expect(page.locator("#status")).to_have_text("Live")
+
+
+@pytest.mark.slow
+def test_several_models_are_told_apart(page, tiny, tmp_path):
+    first, second = tiny(), tiny("qwen3")
+    with in_process(first, tmp_path, "--model", second) as server:
+        page.goto(server.url)
+        expect(page.locator("#model")).to_have_text(f"{first} · {second} (not loaded)")
+        body = {"model": second, "messages": HELLO, "prompt_cache_key": "late", "max_tokens": 1}
+        httpx.post(server.url + COMPLETIONS, json=body, timeout=120, trust_env=False)
+        expect(page.locator("#model")).to_have_text(f"{first} · {second}")
+        expect(page.locator(".name small")).to_have_text([Path(second).name] * 2)
+        with Client(server.url) as client:
+            try_every_action(page, client, "late")

@@ -59,12 +59,22 @@ def _agents(answers: Sequence[Answer]) -> Response:
 
 def _dashboard(answers: Sequence[Answer]) -> Response:
     bodies = _bodies(answers)
-    turns = sorted((turn for body in bodies for turn in body["turns"]), key=lambda t: -t["time"])
+
+    def recent(kind: str) -> list[Json]:
+        items = (item for body in bodies for item in body.get(kind, ()))
+        return sorted(items, key=lambda item: -item["time"])[:RECENT_TURNS]
+
+    listed = [agent for body in bodies for agent in body["agents"]]
+    agents = _latest(listed)
+    unlisted = sum(body.get("matching", 0) for body in bodies) - len(listed)
     whole = {
+        "loaded": sorted({name for body in bodies for name in body.get("loaded", ())}),
         "stats": _sums(body["stats"] for body in bodies),
         "tiers": _sums(body["tiers"] for body in bodies),
-        "agents": _latest(agent for body in bodies for agent in body["agents"])[:SHOWN_AGENTS],
-        "turns": turns[:RECENT_TURNS],
+        "agents": agents[: bodies[0].get("limit", SHOWN_AGENTS)],
+        "matching": len(agents) + max(0, unlisted),
+        "turns": recent("turns"),
+        "failures": recent("failures"),
     }
     return as_json(bodies[0] | whole)
 
