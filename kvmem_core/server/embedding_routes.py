@@ -9,10 +9,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, StrictInt, field_validator
 
 from kvmem_core.embeddings import Embedder
-from kvmem_core.server.bodies import read_object
-from kvmem_core.server.caller import Authenticated
+from kvmem_core.server.caller import Caller, queued
 from kvmem_core.server.failures import RefusedError
-from kvmem_core.server.responses import as_json, while_connected
+from kvmem_core.server.responses import as_json
 from kvmem_core.validation import must_be, validate
 
 router = APIRouter(prefix="/v1")
@@ -42,14 +41,10 @@ class _Request(BaseModel):
 
 
 @router.post("/embeddings")
-async def embed(request: Request, caller: Authenticated) -> Response:
-    caller.admit()
-    body, model = await read_object(request), request.app.state.embedding_model
-
-    async def answer() -> Response:
-        return await asyncio.wrap_future(_thread.submit(_answer, model, body))
-
-    return await while_connected(request.receive, answer())
+@queued
+async def embed(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    model = request.app.state.embedding_model
+    return await asyncio.wrap_future(_thread.submit(_answer, model, body))
 
 
 def _answer(model: str | None, body: dict[str, Any]) -> Response:

@@ -7,7 +7,7 @@ from typing import Any
 
 from crewai import Crew
 from crewai.constants import DEFAULT_LLM_MODEL
-from crewai.hooks import dispatch
+from crewai.hooks.dispatch import HookAborted, InterceptionPoint, register
 from crewai.knowledge.storage import factory
 from crewai.knowledge.storage.knowledge_storage import KnowledgeStorage
 from crewai.rag.config.utils import get_active_rag_config
@@ -21,7 +21,7 @@ _KNOWLEDGE = ("its knowledge", f"give the crew {_EMBEDDER}")
 
 def watch_for_hosted_defaults() -> None:
     """Register both checks through CrewAI's own hooks."""
-    dispatch.register(dispatch.InterceptionPoint.EXECUTION_START, _before_kickoff)
+    register(InterceptionPoint.EXECUTION_START, _before_kickoff)
     previous = factory._factory
 
     def before_knowledge(embedder: Any, collection: str | None) -> Any:
@@ -44,7 +44,7 @@ def _before_kickoff(context: Any) -> None:
         for what, remedy in _hosted(context.crew):
             _warn(what, remedy)
     except UserWarning as error:  # a filter made it an error, and CrewAI would swallow that
-        raise dispatch.HookAborted(str(error)) from error
+        raise HookAborted(str(error)) from error
 
 
 def _warn(what: str, remedy: str) -> None:
@@ -66,7 +66,7 @@ def _hosted(crew: Crew) -> Iterator[tuple[str, str]]:
     """Yield what would leave the machine, each with its remedy."""
     if _hosted_memory(crew._memory):
         yield "its memory", f"give the crew {_EMBEDDER}" if crew.memory is True else _MEMORY
-    if _hosted_knowledge(crew.knowledge):
+    if _hosted_knowledge(crew, crew.embedder):
         yield _KNOWLEDGE
     local = all(isinstance(agent.llm, KVMemLLM) for agent in crew.agents)
     if crew.planning and crew.planning_llm is None and not local:
@@ -77,12 +77,7 @@ def _hosted(crew: Crew) -> Iterator[tuple[str, str]]:
             yield f"the prompts of {name}", "give it llm=llm"
         if _hosted_memory(agent.memory):
             yield f"the memory of {name}", _MEMORY
-        # An agent's sources are embedded just after this check, and replace its `knowledge`.
-        if agent.knowledge_sources:
-            hosted = _embeds_at_openai(getattr(agent, "embedder", None) or crew.embedder)
-        else:
-            hosted = _hosted_knowledge(agent.knowledge)
-        if hosted:
+        if _hosted_knowledge(agent, getattr(agent, "embedder", None) or crew.embedder):
             yield f"the knowledge of {name}", f"give it {_EMBEDDER}"
 
 
@@ -95,8 +90,10 @@ def _hosted_memory(memory: Any) -> bool:
     return bool(memory) and (memory.embedder is None or _is_default(memory.llm))
 
 
-def _hosted_knowledge(knowledge: Any) -> bool:
-    storage = getattr(knowledge, "storage", None)
+def _hosted_knowledge(owner: Any, embedder: Any) -> bool:
+    if owner.knowledge is None:  # an agent's sources are embedded just after this check
+        return bool(owner.knowledge_sources) and _embeds_at_openai(embedder)
+    storage = owner.knowledge.storage
     return isinstance(storage, KnowledgeStorage) and _embeds_at_openai(storage.embedder)
 
 
