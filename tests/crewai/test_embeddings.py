@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 from crewai import Agent, Crew, Memory, Task
-from crewai.events import LLMCallStartedEvent
+from crewai.events import LLMCallStartedEvent, crewai_event_bus
 from crewai.hooks.dispatch import HookAborted
 from crewai.knowledge.source.string_knowledge_source import StringKnowledgeSource
+from crewai.state.checkpoint_config import CheckpointConfig
 
 from kvmem.crewai import KVMemLLM, local_embedder
 
@@ -96,3 +97,14 @@ def test_the_warning_is_true_and_only_for_crews_on_kvmem(model, openai_requests)
     crew("gpt-4o", knowledge_sources=sources())  # a warning would stop the request
     assert set(openai_requests) == {"/v1/embeddings"}
     openai_requests.clear()
+
+
+def test_a_checkpoint_keeps_the_servers_embeddings(model, serve, tiny, tmp_path):
+    url = serve(tiny(), tmp_path / "cache")
+    embedder = {"provider": "openai", "config": {"api_base": f"{url}/v1", "api_key": "none"}}
+    saving = CheckpointConfig(location=str(tmp_path / "saved"))
+    original = crew(model, knowledge_sources=sources(), embedder=embedder, checkpoint=saving)
+    original.kickoff()
+    assert original.knowledge.query([QUESTION])[0]["content"] == FACT
+    crewai_event_bus.flush()
+    assert url in next((tmp_path / "saved").rglob("*.json")).read_text()

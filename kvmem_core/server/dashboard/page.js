@@ -2,7 +2,7 @@
 
 import { listen } from "./actions.js";
 import { call, key } from "./api.js";
-import { find, update } from "./dom.js";
+import { find } from "./dom.js";
 import { show } from "./view.js";
 
 const REFRESH_MS = 2000;
@@ -18,7 +18,7 @@ let pending;
 let answered;
 
 function setStatus(text, trouble = false) {
-  update(find("#status"), text);
+  if (find("#status").textContent !== text) find("#status").textContent = text; // even if selected
   find("#status").classList.toggle("trouble", trouble);
   find("main").classList.toggle("stale", trouble);
 }
