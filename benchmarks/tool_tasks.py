@@ -3,7 +3,7 @@
     python -m benchmarks.tool_tasks --model M --out FOLDER [--only kvmem] [--tasks NAME ...]
 
 `unconstrained` has a 16-bit cache, a prompt from the tokenizer's own template and no grammar, and
-its calls are read with a regular expression. It suits models that write `<tool_call>` tags.
+its calls are read leniently. It suits models that write a call as JSON with a name and arguments.
 `kvmem` has the defaults, and `kvmem-16` shows whether a difference is due to the 4-bit cache.
 All are greedy. Results are appended to FOLDER as they come, and a second run does what is left.
 """
@@ -31,7 +31,7 @@ DATE = datetime.date(2024, 7, 26)  # what kvmem tells a template by default
 _AT_ONCE = 16
 _MAX_TOKENS = {"no call": 48, "long text": 400, "reasoning": 400}
 _CLOCK = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
-_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_CALL = re.compile(r'{\s*"name"')
 
 
 class Turn(NamedTuple):
@@ -85,15 +85,27 @@ class Unconstrained:
         request.stem = lambda: len(prompt)
         request.generation.constraint = None
         tokens = [step.token_id for step in self.engine._wait(request).logprobs]
-        text = self._tokenizer.decode(tokens).removesuffix(self._tokenizer.eos_token)
-        turn = Turn({"role": "assistant", "content": text}, [], [])
-        for body in _CALL.findall(text.rpartition("</think>")[2]):
-            try:
-                call = json.loads(body)
-                turn.calls.append((call["name"], dict(call.get("arguments", {}))))
-            except (ValueError, KeyError, TypeError):
-                turn.invalid.append(body)
-        return turn
+        text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        text = text.removesuffix(self._tokenizer.eos_token)
+        return read_turn(text)
+
+
+def read_turn(text: str) -> Turn:
+    """Every JSON object that starts with "name" is a call, with or without its tags."""
+    turn = Turn({"role": "assistant", "content": text}, [], [])
+    rest = text.rpartition("</think>")[2]
+    while start := _CALL.search(rest):
+        rest = rest[start.start() :]
+        try:
+            call, end = json.JSONDecoder(strict=False).raw_decode(rest)
+            if isinstance(arguments := call.get("arguments", {}), str):
+                arguments = json.loads(arguments)
+            turn.calls.append((call["name"], dict(arguments)))
+        except (ValueError, TypeError):
+            turn.invalid.append(rest)
+            break
+        rest = rest[end:]
+    return turn
 
 
 CONTENDERS = {

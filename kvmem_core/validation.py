@@ -66,10 +66,17 @@ def invalid_request(error: ValidationError, name: str = "") -> InvalidRequestErr
     kind, context = first["type"], first.get("ctx", {})
     if kind in _EXPECTED:
         expected = _EXPECTED[kind].format(**context)
-        return InvalidRequestError(f"{path} must be {expected}, not {reprlib.repr(first['input'])}")
+        return InvalidRequestError(f"{path} must be {expected}, not {_shown(first['input'])}")
     if kind in _PROBLEMS:
         return InvalidRequestError(f"{path} {_PROBLEMS[kind].format(**context)}")
     return InvalidRequestError(f"{path}: {first['msg']}")
+
+
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print a number of thousands of digits
+        return "a value too large to show"
 
 
 def must_be(what: str) -> GetPydanticSchema:

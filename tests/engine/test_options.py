@@ -44,6 +44,7 @@ def test_an_option_is_accepted(name, given, value):
         ({"max_tokens": True}, "max_tokens must be a whole number, not True"),
         ({"max_tokens": 0}, "max_tokens must be at least 1, not 0"),
         ({"top_logprobs": 2**21}, "top_logprobs must be at most 1048576, not 2097152"),
+        ({"top_k": -(10**5000)}, "top_k must be at least 0, not a value too large to show"),
         ({"reasoning": "no"}, "reasoning must be true or false, not 'no'"),
         ({"agent": ""}, "agent must be a non-empty string"),
         ({"agent": "\ud800"}, "agent is not valid Unicode"),
