@@ -19,6 +19,8 @@ def _kernel_sets():
 KERNELS = _kernel_sets()
 # How far float32 logits may be from mlx-lm's own. NVIDIA's float32 products round to 10 bits.
 ROUNDING = 2e-2 if "cuda" in KERNELS else 1e-4
+# The same by `kv_bits`, after many turns.
+BOUNDS = {16: 10 * ROUNDING, 4: 0.12}
 
 
 def inside(engine, function):
@@ -26,7 +28,7 @@ def inside(engine, function):
 
 
 def check(engine):
-    inside(engine, lambda core: core.check())
+    inside(engine, lambda core: core.pages.check(core.tiers.references()))
 
 
 def together(engine, calls):
@@ -61,14 +63,9 @@ def together(engine, calls):
 def record_batches(engine):
     """A list that gains each step's (tokens already cached, tokens computed) pairs."""
     batches = []
-    lookahead = inside(engine, lambda core: core.lookahead)
-    run = lookahead.run
-
-    def recorded(batch, speakers):
-        batches.append([(work.sequence.length, work.count) for work in batch])
-        return run(batch, speakers)
-
-    lookahead.run = recorded
+    inside(engine, lambda core: core.observers).append(
+        lambda plan, _: batches.append([(f.sequence.length, len(f.tokens)) for f in plan.values()])
+    )
     return batches
 
 

@@ -1,18 +1,30 @@
-"""An agent's conversations, and the rule for which of them it keeps."""
+"""An agent's conversations, and which of them a prompt goes on with."""
 
+import functools
+import json
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import xxhash
+
 from kvmem_core.cache.keys import Entries, Tokens, common_length
 
-MAX_BRANCHES = 4
+# A prompt is compared with this many of its agent's branches, however many there are.
+MATCHING = 4  # those that share the most messages with it
+RECENT = 6  # and the latest, in case its first messages were edited
+
+UNNAMED = "system/"  # starts the id of a caller that gives none, and has a system prompt
 
 
 class Name(NamedTuple):
     namespace: str
     agent: str
+
+    @property
+    def digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(json.dumps(self).encode()) >> 1  # SQLite's are signed
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,18 +42,29 @@ class Branch:
     rendering: dict[str, Any]  # the options, such as tools, that shaped the prompt
     last_used: float
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    resumed: bool = True  # False until a second turn has continued it
+
+    @functools.cached_property
+    def digests(self) -> list[int]:
+        return message_digests(self.name, self.tag, self.messages)
+
+
+def message_digests(name: Name, tag: str, messages: Sequence[dict[str, Any]]) -> list[int]:
+    """Hash the first message, the first two, and so on, up to the last reply.
+
+    Digests only suggest which branches to compare with. Tokens decide what is reused.
+    """
+    digests, asked = [], 0
+    digest = xxhash.xxh3_64_intdigest(tag.encode(), name.digest)
+    for message in messages:
+        text = f"{message['role']}\0{message.get('content') or ''}"
+        digest = xxhash.xxh3_64_intdigest(text.encode(errors="replace"), digest) >> 1
+        digests.append(digest)
+        asked = asked if message["role"] == "assistant" else len(digests)
+    return digests[: asked or 1]
 
 
 def continued(branches: Sequence[Branch], tokens: Tokens) -> list[Branch]:
-    """The branches that a turn with these tokens replaces, longest first."""
+    """Return the branches that a turn with these tokens replaces, longest first."""
     matches = [b for b in branches if common_length(b.tokens, tokens) >= b.stem]
     return sorted(matches, key=lambda branch: -branch.stem)
-
-
-def surplus(branches: Sequence[Branch]) -> list[Branch]:
-    """The oldest go, but never the longest: side prompts must not push out the real history."""
-    if len(branches) <= MAX_BRANCHES:
-        return []
-    longest = max(branches, key=lambda branch: len(branch.tokens))
-    rest = sorted((b for b in branches if b is not longest), key=lambda branch: branch.last_used)
-    return rest[: len(branches) - MAX_BRANCHES]

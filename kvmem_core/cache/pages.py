@@ -1,29 +1,47 @@
 """The pools of one model: which pool an entry lives in, and what row it is on disk."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from kvmem_core.cache.keys import STATE, part_of
-from kvmem_core.cache.pool import Memory, Pool
+from kvmem_core.cache.pool import Memory, Page, Pool
 from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
-from kvmem_core.cache.storage import Rows, Storage
+from kvmem_core.cache.storage import GroupStorage, Rows, Storage
+
+
+class Seal(NamedTuple):
+    """A full exact page of a group, and the packed page that it is to become."""
+
+    part: int
+    exact: Page
+    packed: Page
 
 
 class Pages(Memory):
     def __init__(
-        self,
-        spec: CacheSpec,
-        exact: Sequence[Storage],
-        packed: Sequence[Storage],
-        states: Storage,
-        budget: int,
+        self, spec: CacheSpec, groups: Sequence[GroupStorage], states: Storage, budget: int
     ) -> None:
         self.spec = spec
-        self.exact = [Pool(storage) for storage in exact]
-        self.packed = [Pool(storage) for storage in packed]
+        self._groups = groups
+        self.exact = [Pool(group.exact) for group in groups]
+        self.packed = [Pool(group.packed) for group in groups]
         self.states = Pool(states)
         super().__init__([*self.exact, *self.packed, self.states], budget)
+
+    def seal(self, seals: Sequence[Seal]) -> None:
+        """Quantize the pages, and release both of each pair. After an error none can be found."""
+        try:
+            for part, group in enumerate(self._groups):
+                if own := [seal for seal in seals if seal.part == part]:
+                    group.seal([seal.exact.slot for seal in own], [s.packed.slot for s in own])
+        except BaseException:
+            for seal in seals:
+                self.unlist(seal.packed)
+            raise
+        finally:
+            self.release(page for seal in seals for page in (seal.exact, seal.packed))
 
     def pool_of(self, key: bytes, end: int) -> Pool:
         if (part := part_of(key)) == STATE:

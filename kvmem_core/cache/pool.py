@@ -1,24 +1,38 @@
 """Pages in memory: who holds them, where they sit, and how much room they take."""
 
+import collections
+import contextlib
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 from kvmem_core.cache.storage import Storage
 
 _GROWTH_BYTES = 256 << 20
 
 
+# What a device raises when it has no memory. MLX's error is a RuntimeError.
+ALLOCATION_ERRORS = (MemoryError, OSError, RuntimeError)
+
+
+class Failure(NamedTuple):
+    """Why a page did not load."""
+
+    file: str
+    cause: str
+
+
 @dataclass(eq=False, slots=True)
 class Page:
-    """Mutable and private until it gets a key. A recurrent state counts as a page too."""
+    """A slot of a pool, private and writable until it has a key. A recurrent state is one too."""
 
     pool: "Pool"
     slot: int
     refs: int = 1
     key: bytes | None = None
-    status: Literal["ready", "loading", "failed"] = "ready"
+    ready: bool = True  # False while it loads, and if that fails
+    failure: Failure | None = None
     saved: bool = False  # the store has, or had, these very bytes under the key
 
 
@@ -46,23 +60,25 @@ class Pool:
         heapq.heappush(self._free, page.slot)
 
     def resize(self, capacity: int) -> None:
-        """Pages above the new capacity move down."""
+        """Grow or shrink. Pages above the new capacity move down. A failure loses nothing."""
         if capacity == self.capacity:
             return
-        movers = [page for slot, page in self.pages.items() if slot >= capacity]
-        if movers:
-            targets = heapq.nsmallest(len(movers), self._free)
-            self.storage.copy([page.slot for page in movers], targets)
-            for page, slot in zip(movers, targets, strict=True):
-                page.slot = slot
-            self.pages = {page.slot: page for page in self.pages.values()}
-            self._free = [slot for slot in range(self.capacity) if slot not in self.pages]
-        self.storage.resize(capacity)
+        if capacity > self.capacity:
+            self.storage.resize(capacity)
+        else:
+            if movers := [page for slot, page in self.pages.items() if slot >= capacity]:
+                targets = heapq.nsmallest(len(movers), self._free)
+                self.storage.copy([page.slot for page in movers], targets)
+                for page, slot in zip(movers, targets, strict=True):
+                    page.slot = slot
+                self.pages = {page.slot: page for page in self.pages.values()}
+            with contextlib.suppress(*ALLOCATION_ERRORS):  # the slots that are kept stay whole
+                self.storage.resize(capacity)
         self.capacity = capacity
         self._free = [slot for slot in range(capacity) if slot not in self.pages]
 
 
-Demand = Mapping[Pool, int]
+Demand = collections.Counter[Pool]  # free slots that are wanted
 
 
 class Memory:
@@ -72,6 +88,7 @@ class Memory:
         self.pools = pools
         self.budget = budget
         self.index: dict[bytes, Page] = {}
+        self.loading: set[Page] = set()  # each has a reference of its own meanwhile
         self.moves = 0  # changes whenever pages may have changed slots
 
     @property
@@ -86,42 +103,50 @@ class Memory:
         """Make sure of free slots for `demand`, if that can be done without evicting.
 
         Resizing copies a pool, so other pools give up their spare slots only when those come
-        to more than `tolerated_waste` bytes.
+        to more than `tolerated_waste` bytes. The device may refuse what the budget allows.
         """
         short = {pool: count - pool.spare for pool, count in demand.items() if count > pool.spare}
         if not short:
             return True
         needed = sum(count * pool.page_bytes for pool, count in short.items())
-        if self.allocated + needed > self.budget:
-            waste = sum(
-                max(0, pool.spare - demand.get(pool, 0)) * pool.page_bytes for pool in self.pools
-            )
-            if waste <= tolerated_waste or self.allocated - waste + needed > self.budget:
-                return False
-            self.trim(demand)
-        headroom = (self.budget - self.allocated - needed) // (2 * len(short))
-        for pool, count in short.items():
-            # A large pool grows by a smaller share, since a quarter of it would be gigabytes.
-            step = min(pool.capacity // 4, pool.capacity // 16 + _GROWTH_BYTES // pool.page_bytes)
-            extra = min(step + 1, headroom // pool.page_bytes)
-            pool.resize(pool.capacity + count + extra)
-        return True
+        waste = sum(max(0, pool.spare - demand[pool]) * pool.page_bytes for pool in self.pools)
+        if self.allocated + needed <= self.budget and self._grow(short, self.budget - needed):
+            return True
+        if waste <= tolerated_waste or self.allocated - waste + needed > self.budget:
+            return False
+        self.trim(demand)
+        return self.provide(demand, tolerated_waste=waste)
 
-    def trim(self, keep: Demand | None = None) -> None:
+    def trim(self, keep: Mapping[Pool, int] | None = None) -> None:
         """Return spare slots to the device."""
         self.moves += 1
         for pool in self.pools:
-            pool.resize(min(pool.capacity, len(pool.pages) + (keep or {}).get(pool, 0)))
+            with contextlib.suppress(*ALLOCATION_ERRORS):  # moving pages takes memory too
+                pool.resize(min(pool.capacity, len(pool.pages) + (keep or {}).get(pool, 0)))
 
     def relax(self) -> None:
         """Trim an idle engine, but for the little that spares its next turn a resize."""
         slack = self.used // 50
         self.trim({pool: slack // pool.page_bytes for pool in self.pools if pool.capacity})
 
+    def _grow(self, short: Mapping[Pool, int], limit: int) -> bool:
+        headroom = (limit - self.allocated) // (2 * len(short))
+        for pool, count in short.items():
+            # A large pool grows by a smaller share, since a quarter of it would be gigabytes.
+            step = min(pool.capacity // 4, pool.capacity // 16 + _GROWTH_BYTES // pool.page_bytes)
+            least = pool.capacity + count
+            for capacity in (least + min(step + 1, headroom // pool.page_bytes), least):
+                with contextlib.suppress(*ALLOCATION_ERRORS):
+                    pool.resize(capacity)
+                    break
+            else:
+                return False
+        return True
+
     def publish(self, page: Page, key: bytes) -> Page:
         """Give the caller's page its key. Returns the page to hold: maybe an older twin."""
         twin = self.index.get(key)
-        if twin and twin.status == "ready":
+        if twin and twin.ready:
             self.release([page])
             return self.hold(twin)
         page.key = key

@@ -6,25 +6,24 @@ Every page in it is published and immutable, except an open last page.
 """
 
 import collections
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.cache.keys import STATE, Chain, Entries, part_of
-from kvmem_core.cache.pages import Pages
-from kvmem_core.cache.pool import Page, Pool
+from kvmem_core.cache.keys import STATE, Chain, Entries, Tokens, common_length, part_of
+from kvmem_core.cache.pages import Pages, Seal
+from kvmem_core.cache.pool import ALLOCATION_ERRORS, Demand, Page, Pool
 from kvmem_core.cache.prefix import Hit
 from kvmem_core.cache.spec import PAGE, CacheSpec
-
-Demand = collections.Counter[Pool]
 
 # Closer than this to an older checkpoint, a new one saves less than it costs.
 CHECKPOINT_GAP = 8
 
 
 def peak_bytes(spec: CacheSpec, tokens: int, chunk: int, checkpoints: int = 0) -> int:
-    """The most that a sequence holds on its way to this length, in chunks of this size."""
+    """Return the most that a sequence holds on its way to this length, in chunks of this size."""
     pages = -(-tokens // PAGE)
     in_chunk = min(pages, chunk // PAGE)
     total = spec.state_bytes * (2 + checkpoints)
@@ -101,14 +100,14 @@ class CachedSequence:
             self._wanted |= self.chain.full_pages(self._spec, mark)
 
     def next_chunk(self, size: int) -> int:
-        """Boundaries follow from the sequence alone, so its batch cannot change its result."""
+        """Return the length of the next prefill chunk, which no other sequence affects."""
         end = min(len(self.chain), _aligned(self.length) + size)
         if self._spec.state and self._marks:
             end = min(end, self._marks[0])
         return end - self.length
 
     def demand(self, count: int) -> Demand:
-        """The free slots that computing `count` more tokens takes."""
+        """Return the free slots that computing `count` more tokens takes."""
         demand: Demand = collections.Counter()
         end = self.length + count
         for part, group in enumerate(self._spec.groups):
@@ -131,23 +130,38 @@ class CachedSequence:
         if self._spec.state and self.state is None:
             self.state = self._writable(self._pages.states, STATE)
 
-    def slots(self, part: int, start: int) -> NDArray[np.int32]:
-        """The page table of a group, as a `Span` from `start` has it."""
+    def block_tables(self, start: int) -> list[NDArray[np.int32]]:
+        """Return each group's slots, as a `Span` from `start` has them."""
         if self._slots is None or self._moves != self._pages.moves:
             self._moves = self._pages.moves
             self._slots = [
                 np.array([~p.slot if p.pool is exact else p.slot for p in table], np.int32)
                 for table, exact in zip(self._tables, self._pages.exact, strict=True)
             ]
-        skipped = self._spec.groups[part].first_page(start) - self._first[part]
-        return self._slots[part][skipped:]
+        tables = zip(self._spec.groups, self._first, self._slots, strict=True)
+        return [slots[group.first_page(start) - first :] for group, first, slots in tables]
 
-    def advance(self, count: int) -> list[tuple[int, Page, Page]]:
-        """Note that `count` tokens were computed. Returns (part, exact, packed) pages to seal.
+    def worth_prefilling(self, history: Tokens) -> bool:
+        """Whether the next turn's start differs by more than the few tokens that close a reply."""
+        common = common_length(history, self.chain.tokens[: self.length])
+        if common < self.length:
+            if self._spec.state:
+                common = 0
+            elif common // PAGE < self.length // PAGE:
+                common = _aligned(common)
+        fits = peak_bytes(self._spec, len(history), PAGE) <= self._pages.budget
+        return fits and len(history) - common > CHECKPOINT_GAP
 
-        The caller seals them and then releases both, before anything else touches the pools.
+    def advance(self, count: int) -> list[Seal]:
+        """Keep `count` of the tokens that were fed. Any others leave no trace.
+
+        Returns the pages that filled up. Pass them to `Pages.seal` before the next step.
         """
         start, self.length = self.length, self.length + count
+        for first, table in zip(self._first, self._tables, strict=True):
+            while (first + len(table) - 1) * PAGE >= self.length:
+                self._pages.release([table.pop()])
+                self._slots = None
         seals = []
         for part, group in enumerate(
             self._spec.groups if start // PAGE < self.length // PAGE else ()
@@ -163,7 +177,7 @@ class CachedSequence:
                     continue
                 if group.is_packed(number):
                     packed = self._pages.packed[part].take()
-                    seals.append((part, page, self._pages.hold(packed)))
+                    seals.append(Seal(part, page, self._pages.hold(packed)))
                     page = packed
                 table[number - first] = self._pages.publish(page, key)
             for page in table[: oldest - first]:
@@ -174,9 +188,11 @@ class CachedSequence:
             self._tables[part], self._first[part] = table[oldest - first :], oldest
             self._slots = None
         while self._marks and self._marks[0] <= self.length:
-            self.checkpoints.add(self._marks.pop(0))
-            if self._spec.state:
-                self._checkpoint()
+            mark = self._marks.pop(0)
+            with contextlib.suppress(*ALLOCATION_ERRORS):  # a reply matters more than a checkpoint
+                if self._spec.state:
+                    self._checkpoint()
+                self.checkpoints.add(mark)
         return seals
 
     def finish(self) -> None:
@@ -204,16 +220,20 @@ class CachedSequence:
             self._kept.append(self._pages.publish(_copy_of(page), key))
 
     def _writable(self, pool: Pool, part: int) -> Page:
-        if stored := self._borrowed.pop(part, None):
-            page = _copy_of(stored)
-            self._pages.release([stored])
+        if part in self._borrowed:
+            page = _copy_of(self._borrowed[part])  # which may fail, and be tried again
+            self._pages.release([self._borrowed.pop(part)])
             return page
         return pool.take()
 
 
 def _copy_of(page: Page) -> Page:
     copy = page.pool.take()
-    page.pool.storage.copy([page.slot], [copy.slot])
+    try:
+        page.pool.storage.copy([page.slot], [copy.slot])
+    except BaseException:
+        page.pool.give_back(copy)
+        raise
     return copy
 
 

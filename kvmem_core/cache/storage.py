@@ -24,3 +24,16 @@ class Storage(Protocol):
         """A copy in host memory, which another thread may keep."""
 
     def write(self, slots: Sequence[int], rows: Rows) -> None: ...
+
+
+class GroupStorage(Protocol):
+    """The memory of one group of layers."""
+
+    @property
+    def exact(self) -> Storage: ...
+
+    @property
+    def packed(self) -> Storage: ...
+
+    def seal(self, exact: Sequence[int], packed: Sequence[int]) -> None:
+        """Quantize full exact pages into packed slots, in every layer."""

@@ -27,7 +27,8 @@ from kvmem_core.options import check_name
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store import agents as stored
 from kvmem_core.store import archive
-from kvmem_core.store.store import CATALOG, Store
+from kvmem_core.store.folder import CATALOG
+from kvmem_core.store.store import Store
 from kvmem_core.types import AgentInfo
 
 _PREVIEW_CHARS = 70
@@ -47,7 +48,7 @@ def _folder(options: dict[str, Any], *, create: bool = False) -> Iterator[tuple[
     config = Config.parse(options)
     # The programs that filled the folder may have a larger budget than the default.
     limited = options["disk_budget"] or os.environ.get("KVMEM_DISK_BUDGET")
-    exists = create or (config.cache_dir / CATALOG).exists()
+    exists = create or any((config.cache_dir / name).exists() for name in (CATALOG, "pages"))
     store = Store(config.cache_dir if exists else None, config.disk_budget if limited else 2**62)
     with contextlib.closing(store):
         yield store, config.namespace

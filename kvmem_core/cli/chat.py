@@ -13,7 +13,8 @@ from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import CapacityError, InvalidRequestError, StorageError, UnknownAgentError
 from kvmem_core.options import Options
 from kvmem_core.store import agents as stored
-from kvmem_core.store.store import CATALOG, Store
+from kvmem_core.store.folder import CATALOG
+from kvmem_core.store.store import Store
 
 
 @click.command()

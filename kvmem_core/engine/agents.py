@@ -1,32 +1,31 @@
 """`engine.agents`: seeing, moving and erasing agents, in memory and on disk together."""
 
 import builtins
-import dataclasses
+import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvmem_core.cache.branch import Name
-from kvmem_core.engine.tiers import bytes_of
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import CapacityError, StorageError
 from kvmem_core.options import check_name
 from kvmem_core.store import agents as stored
 from kvmem_core.store import archive
-from kvmem_core.store.threads import settle
 from kvmem_core.types import AgentInfo, Reply
 
 if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
 
 _POLL_SECONDS = 0.002
+_LISTED_AT_ONCE = 64  # between two steps
 
 
 class Agents:
-    """Every method takes a `namespace`, which defaults to the engine's."""
+    """An engine's agents. Every method takes a `namespace`, which defaults to the engine's."""
 
     def __init__(self, worker: Worker, namespace: str, prime: Callable[..., Reply]) -> None:
         self._worker = worker
@@ -35,10 +34,11 @@ class Agents:
         self._prime = prime
 
     def list(self, *, namespace: str | None = None) -> builtins.list[AgentInfo]:
-        """Most recently used first."""
+        """Return the agents that have a cache, most recently used first."""
         return self._list(check_name("namespace", namespace or self._namespace), None)
 
     def get(self, id: str, *, namespace: str | None = None) -> AgentInfo:
+        """Describe one agent. Here as elsewhere, an unknown one raises InvalidRequestError."""
         name = self._name(id, namespace)
         if not (found := self._list(*name)):
             raise stored.unknown(name)
@@ -46,33 +46,39 @@ class Agents:
 
     def delete(self, id: str, *, namespace: str | None = None) -> None:
         """Erase its text and its own pages, in every tier. A running request stores nothing."""
-        name = self._name(id, namespace)
+        name, worker = self._name(id, namespace), self._worker
 
-        def start(core: "Core", done: "Future[bool]") -> None:
-            known = bool(_in_memory(core, name.namespace, name.agent, []))
-            core.residents.forget(name)
-            core.saver.after_writes(
-                lambda: stored.delete(self._store, name) or known,
-                lambda outcome: settle(done, outcome.result),
-            )
+        def forget(core: "Core") -> bool:
+            agent = core.tiers.residents.agents.get(name)
+            known = bool(agent and agent.pages)
+            core.tiers.erase(name, done=False)
+            return known
 
-        known, shared = self._worker.begin(start), self._worker.shared
-        if not (shared.erase(name, known) if shared else known):
+        def erase() -> bool:
+            known = worker.call(forget)
+            try:
+                known |= stored.delete(self._store, name)
+                return worker.shared.erase(name, known) if worker.shared else known
+            finally:
+                worker.call(lambda core: core.tiers.erase(name, done=True))
+
+        if not worker.offload(erase):
             raise stored.unknown(name)
 
     def fork(self, id: str, new_id: str, *, namespace: str | None = None) -> AgentInfo:
-        """A new agent with the same conversations. No page is copied."""
+        """Make a new agent with the same conversations. No page is copied."""
         name, new = self._name(id, namespace), self._name(new_id, namespace)
-        self._flush()
-        stored.fork(self._store, name, new)
+        self._save(name)
+        self._worker.offload(lambda: stored.fork(self._store, name, new))
         return self._adopt(new)
 
     def export(
         self, id: str, path: str | os.PathLike[str], *, namespace: str | None = None
     ) -> None:
-        name = self._name(id, namespace)
-        self._flush()
-        archive.export(self._store, name, Path(path), self._worker.open_core().residents.tag)
+        """Write an agent's conversations and their caches to one safetensors file."""
+        name, tag = self._name(id, namespace), self._worker.open_core().tiers.residents.tag
+        self._save(name)
+        self._worker.offload(lambda: archive.export(self._store, name, Path(path), tag))
 
     def import_(
         self, path: str | os.PathLike[str], *, id: str | None = None, namespace: str | None = None
@@ -80,33 +86,35 @@ class Agents:
         """Add an exported agent, under its own id or `id`. That id must be free."""
         space = check_name("namespace", namespace or self._namespace)
         new_id = None if id is None else check_name("agent", id)
-        self._flush()
-        record = self._worker.open_core().record
-        return self._adopt(archive.import_(self._store, Path(path), space, new_id, record))
+        self._save(None)
+        model = self._worker.open_core().tiers.model
+        add = functools.partial(archive.import_, self._store, Path(path), space, new_id, model)
+        return self._adopt(self._worker.offload(add))
 
     def prefetch(self, id: str, *, namespace: str | None = None) -> None:
         """Load its latest conversation into memory. Other requests go on meanwhile."""
         name = self._existing(id, namespace)
-
-        def advance(core: "Core") -> bool:
-            room = core.tiers.prefetch(name, core.scheduler.running)
-            if room == "full":
+        for _ in range(3):  # compaction may move a page, and a damaged one is then left out
+            while (pages := self._worker.call(lambda core: core.tiers.prefetch(name))) == "wait":
+                time.sleep(_POLL_SECONDS)
+            if isinstance(pages, str):
                 raise CapacityError(f"agent {id!r} does not fit in memory_budget at the moment")
-            pages = core.residents.get(name).pages()
-            return room == "ready" and all(page.status != "loading" for page in pages)
-
-        while not self._worker.call(advance):
-            time.sleep(_POLL_SECONDS)
+            while not all(page.ready or page.failure for page in pages):
+                self._worker.check_open()
+                time.sleep(_POLL_SECONDS)
+            if not (causes := [page.failure.cause for page in pages if page.failure]):
+                return
+        raise StorageError(f"agent {id!r} was not loaded: {max(causes)}")
 
     def evict(self, id: str, *, namespace: str | None = None) -> None:
         """Save it, and free its memory. Pages that other agents hold stay."""
         name = self._existing(id, namespace)
-        self._flush()
+        self._save(name)
 
         def evict(core: "Core") -> None:
-            for held in core.residents.get(name).held.values():
+            for held in list(core.tiers.residents.get(name).held.values()):
                 if not held.unsaved:
-                    core.residents.evict(held)
+                    core.tiers.residents.evict(held)
 
         self._worker.call(evict)
 
@@ -115,18 +123,19 @@ class Agents:
         self._set_pinned(self._name(id, namespace), True)
 
     def unpin(self, id: str, *, namespace: str | None = None) -> None:
+        """Let it be evicted again."""
         self._set_pinned(self._name(id, namespace), False)
 
     def rebuild(self, id: str, *, namespace: str | None = None) -> AgentInfo:
         """Compute its stored conversations under this model, and drop other models' caches."""
-        name = self._name(id, namespace)
-        self._flush()
-        branches = stored.branches(self._store, name)
+        name, tag = self._name(id, namespace), self._worker.open_core().tiers.residents.tag
+        self._save(name)
+        branches = self._worker.offload(lambda: stored.branches(self._store, name))
         for branch in branches:
             self._prime(branch.messages, **branch.rendering, agent=id, namespace=name.namespace)
-        self._flush()
-        tag = self._worker.open_core().residents.tag
-        stored.drop_branches(self._store, [branch.id for branch in branches if branch.tag != tag])
+        self._save(name)
+        others = [branch.id for branch in branches if branch.tag != tag]
+        self._worker.offload(lambda: stored.drop_branches(self._store, others))
         return self.get(id, namespace=namespace)
 
     def _name(self, id: str, namespace: str | None) -> Name:
@@ -135,60 +144,37 @@ class Agents:
     def _existing(self, id: str, namespace: str | None) -> Name:
         return Name(self.get(id, namespace=namespace).namespace, id)
 
-    def _flush(self) -> None:
-        self._worker.begin(lambda core, done: core.flush(done))
+    def _save(self, name: Name | None) -> None:
+        self._worker.begin(
+            lambda core, done: core.scheduler.after_idle_prefills(
+                lambda: core.tiers.save(done, name)
+            )
+        )
 
     def _adopt(self, name: Name) -> AgentInfo:
         def reload(core: "Core") -> None:
-            core.residents.forget(name)  # an evicted namesake
-            core.residents.get(name)
+            core.tiers.residents.forget(name)  # an evicted namesake
+            core.tiers.residents.get(name, -1)
 
         self._worker.call(reload)
         return self.get(name.agent, namespace=name.namespace)
 
     def _set_pinned(self, name: Name, pinned: bool) -> None:
-        self._flush()
-        stored.pin(self._store, name, pinned)
-        self._worker.call(lambda core: setattr(core.residents.get(name), "pinned", pinned))
+        self._save(name)
+        self._worker.offload(lambda: stored.pin(self._store, name, pinned))
+        self._worker.call(lambda core: setattr(core.tiers.residents.get(name), "pinned", pinned))
 
     def _list(self, namespace: str | None, id: str | None) -> builtins.list[AgentInfo]:
-        """None matches everything."""
-        self._worker.check_open()
-        try:
-            on_disk = stored.list_agents(self._store, namespace, id)
-        except StorageError:
-            on_disk = []
-        warm = self._worker.call(lambda core: _in_memory(core, namespace, id, on_disk))
-        kept = on_disk if self._store.folder else []
-        merged = {(info.namespace, info.id): info for info in (*kept, *warm)}
+        """Merge the catalog's agents with memory's. None matches everything."""
+        worker, on_disk = self._worker, {}
+        with contextlib.suppress(StorageError):
+            found = worker.offload(lambda: stored.list_agents(self._store, namespace, id))
+            on_disk = {Name(info.namespace, info.id): info for info in found}
+        merged = dict(on_disk) if self._store.folder else {}
+        residents = worker.open_core().tiers.residents
+        names = worker.call(lambda _: builtins.list(residents.agents))
+        names = [n for n in names if namespace in (None, n.namespace) and id in (None, n.agent)]
+        for start in range(0, len(names), _LISTED_AT_ONCE):
+            some = names[start : start + _LISTED_AT_ONCE]
+            merged |= worker.call(lambda _: residents.describe(some, on_disk))  # noqa: B023
         return sorted(merged.values(), key=lambda info: -info.last_used)
-
-
-def _in_memory(
-    core: "Core", namespace: str | None, id: str | None, on_disk: list[AgentInfo]
-) -> list[AgentInfo]:
-    saved = {Name(info.namespace, info.id): info for info in on_disk}
-    found = []
-    for name, agent in core.residents.agents.items():
-        wanted = namespace in (None, name.namespace) and id in (None, name.agent)
-        if not wanted or not agent.held:
-            continue
-        branches, pages = agent.branches, set(agent.pages())
-        if not pages and not (name in saved and core.store.folder):
-            continue
-        latest = branches[-1]
-        info = saved.get(name) or AgentInfo(name.agent, name.namespace, "hot", 0, 0, 0)
-        if latest.last_used >= info.last_used:
-            info = dataclasses.replace(
-                info,
-                tokens=max(len(branch.tokens) for branch in branches),
-                last_used=latest.last_used,
-                branches=max(len(branches), info.branches),
-                model=core.record.name,
-                reason=agent.reason or info.reason,
-            )
-        hot = pages and core.residents.is_hot(latest)
-        found.append(
-            dataclasses.replace(info, tier="hot" if hot else "warm", memory_bytes=bytes_of(pages))
-        )
-    return found

@@ -13,7 +13,7 @@ from typing import Any, Self, Unpack
 from kvmem_core.config import Config, EngineArguments
 from kvmem_core.engine.agents import Agents
 from kvmem_core.engine.prepare import prepare
-from kvmem_core.engine.request import Event, Request
+from kvmem_core.engine.request import Event, Kind, Request
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import (
     StorageError,
@@ -44,18 +44,26 @@ class Engine:
 
     @property
     def closed(self) -> bool:
+        """Whether it takes no more calls: it was closed, or its worker has died."""
         return self._worker.closed
 
     def chat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
+        """Generate the reply to a conversation, reusing whatever is cached of it.
+
+        Send the whole conversation each turn, in OpenAI's shape. `agent` names the cache's owner.
+        Raises InvalidRequestError for a bad argument, and ContextLengthError or CapacityError
+        if the prompt cannot fit.
+        """
         return self._wait(self._prepare(messages, options))
 
     async def achat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
+        """Generate a reply, as `chat` does. Cancelling the task cancels the request."""
         return await self._wait_async(messages, options)
 
     def stream(
         self, messages: Messages, **options: Unpack[ChatArguments]
     ) -> Generator[Chunk, None, None]:
-        """Leaving the loop cancels the request."""
+        """Yield a reply in chunks. The last has `reply`. Leaving the loop cancels the request."""
         request = self._prepare(messages, options)
         request.streaming = True
         return self._events(request)
@@ -63,6 +71,7 @@ class Engine:
     async def astream(
         self, messages: Messages, **options: Unpack[ChatArguments]
     ) -> AsyncGenerator[Chunk, None]:
+        """Yield a reply in chunks, as `stream` does."""
         request = await asyncio.to_thread(self._prepare, messages, options)
         request.streaming = True
         async with contextlib.aclosing(self._events_async(request)) as chunks:
@@ -74,40 +83,51 @@ class Engine:
         return self._wait(self._prepare(messages, options, generate=False))
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatArguments]) -> int:
-        """The `prompt_tokens` that `chat` would report."""
+        """Return the `prompt_tokens` that `chat` would report for these arguments."""
         return len(self._chat.prompt(messages, Options.parse(options)).tokens)
 
+    def render(self, messages: Messages, **options: Unpack[ChatArguments]) -> str:
+        """Return the text of the prompt that `chat` would give the model for these arguments."""
+        return self._chat.render(messages, Options.parse(options))
+
     def stats(self) -> Stats:
-        disk_bytes, uploads, store, shared = 0, 0, self._worker.store, self._worker.shared
+        """Return the memory and disk in use against their budgets, and the requests in flight."""
+        store, shared = self._worker.store, self._worker.shared
+        disk_bytes = uploads = 0
         with contextlib.suppress(StorageError):
-            self._worker.check_open()
-            disk_bytes = store.usage() if store.folder else 0
-            uploads = shared.pending() if shared else 0
+            disk_bytes, uploads = self._worker.offload(
+                lambda: (store.usage() if store.folder else 0, shared.pending() if shared else 0)
+            )
         return self._worker.call(
             lambda core: Stats(
                 memory_bytes=core.pages.used,
-                memory_budget=core.pages.budget,
+                memory_budget=core.model.share.budget,
                 disk_bytes=disk_bytes,
                 disk_budget=core.config.disk_budget,
-                running=sum(bool(request.emit) for request in core.scheduler.running),
-                waiting=sum(bool(request.emit) for request in core.scheduler.waiting),
+                running=sum(request.kind is Kind.CALL for request in core.scheduler.running),
+                waiting=sum(request.kind is Kind.CALL for request in core.scheduler.waiting),
                 pending_uploads=uploads,
             )
         )
 
     def flush(self) -> None:
-        """Wait until every finished turn is on disk. Raises StorageError if one cannot be.
+        """Wait until every turn since the last flush would be restored after a restart.
 
-        With a shared tier, also wait for the uploads, unless it is down.
+        Raises StorageError, which names the agents, if the disk refuses a turn or `disk_budget`
+        cannot hold it. With a shared tier, also waits for the uploads, unless it is down.
         """
-        self._worker.begin(lambda core, done: core.flush(done))
-        if self._worker.shared:
-            self._worker.shared.flush()
+        self._worker.begin(
+            lambda core, done: core.scheduler.after_idle_prefills(lambda: core.tiers.flush(done))
+        )
+        if shared := self._worker.shared:
+            self._worker.offload(lambda: shared.flush(give_up=lambda: self.closed))
 
     def close(self) -> None:
-        """Save every finished turn and free the model. Requests still running get an error."""
-        self._worker.stop()
-        self._worker.join()
+        """Save every finished turn and free the model. Requests still running get an error.
+
+        Ctrl-C is held back until the turns are saved. It also runs at interpreter exit.
+        """
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -118,13 +138,16 @@ class Engine:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._worker.stop(hurry=kind is KeyboardInterrupt)
-        self._worker.join()
+        self._worker.close(hurry=kind is KeyboardInterrupt)
 
     def _prepare(
         self, messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
     ) -> Request:
-        return prepare(self._worker.open_core(), messages, arguments, generate=generate)
+        try:
+            return prepare(self._worker.open_core(), messages, arguments, generate=generate)
+        except AttributeError:  # the core is taken apart as it closes
+            self._worker.check_open()
+            raise
 
     def _wait(self, request: Request) -> Reply:
         *_, last = self._events(request)
@@ -134,7 +157,7 @@ class Engine:
     async def _wait_async(
         self, messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
     ) -> Reply:
-        """The server also primes through this, since a task can be cancelled."""
+        """Wait for a reply. The server also primes through this, since it can be cancelled."""
         request = await asyncio.to_thread(self._prepare, messages, arguments, generate=generate)
         chunks = [chunk async for chunk in self._events_async(request)]
         assert chunks[-1].reply
@@ -145,9 +168,11 @@ class Engine:
         request.emit = events.put
         try:
             self._worker.submit(request)
-            while not (chunk := _unwrap(events.get())).reply:
+            while not (chunk := _unwrap(events.get(timeout=request.time_left))).reply:
                 yield chunk
             yield chunk
+        except queue.Empty:  # the worker may be in the middle of a long step
+            raise request.timed_out() from None
         finally:
             self._worker.cancel(request)
 
@@ -156,9 +181,15 @@ class Engine:
         request.emit = functools.partial(_deliver, asyncio.get_running_loop(), events, request)
         try:
             self._worker.submit(request)
-            while not (chunk := _unwrap(await events.get())).reply:
-                yield chunk
-            yield chunk
+            while True:
+                try:
+                    async with asyncio.timeout(request.time_left):
+                        event = await events.get()
+                except TimeoutError:
+                    event = request.timed_out()
+                yield (chunk := _unwrap(event))
+                if chunk.reply:
+                    return
         finally:
             self._worker.cancel(request)
 

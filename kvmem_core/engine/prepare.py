@@ -6,12 +6,13 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.branch import UNNAMED, Name
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.request import Request
 from kvmem_core.errors import CapacityError, ContextLengthError, InvalidRequestError
 from kvmem_core.options import Messages, Options
+from kvmem_core.tiers.turn import Conversation, Turn
 
 if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
@@ -46,16 +47,16 @@ def prepare(
             f"context length exceeded: the prompt is too long. It has {len(tokens)} tokens, and "
             f"the model's context holds {context_length}, the reply included"
         )
-    if len(tokens) > core.capacity:
+    if len(tokens) > (capacity := core.capacity):
         needed = format_size(core.peak_bytes(len(tokens)))
         raise CapacityError(
             f"the prompt's {len(tokens)} tokens need {needed} of cache memory, but "
-            f"memory_budget is {format_size(core.pages.budget)}"
+            f"memory_budget is {format_size(core.model.share.entitled)}"
         )
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
     rendering["template_date"] = options.template_date and options.template_date.isoformat()
-    request = Request(
+    conversation = Conversation(
         name=Name(
             options.namespace or core.config.namespace,
             options.agent or default_agent(prompt.messages),
@@ -65,11 +66,10 @@ def prepare(
         marks=() if core.pages.spec.rewinds else (*prompt.boundaries(), prompt.end),
         messages=prompt.messages,
         rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
-        started=started,
-        timeout=options.timeout,
     )
+    request = Request(Turn(conversation, generate), None, started, options.timeout, core.model.name)
     if generate:
-        room = min(context_length, core.capacity + 1) - len(tokens)
+        room = min(context_length, capacity + 1) - len(tokens)
         request.generation = Generation(
             prompt,
             chat.parser(prompt),
@@ -81,7 +81,7 @@ def prepare(
 
 
 def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
-    """A private copy that equals what the catalog will give back."""
+    """Return a private copy that equals what the catalog will give back."""
     try:
         return json.loads(json.dumps(value, default=dict))
     except (TypeError, ValueError) as error:
@@ -89,8 +89,8 @@ def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def default_agent(messages: list[dict[str, Any]]) -> str:
-    """An id for a caller that gives none: from the system prompt, else the first message."""
+    """Make an id for a caller that gives none: from the system prompt, else the first message."""
     first = messages[0]
-    kind = "system" if first["role"] in ("system", "developer") else "chat"
+    kind = UNNAMED if first["role"] in ("system", "developer") else "chat/"
     digest = hashlib.sha256(str(first.get("content")).encode(errors="replace")).hexdigest()
-    return f"{kind}/{digest[:12]}"
+    return f"{kind}{digest[:12]}"

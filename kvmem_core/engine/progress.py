@@ -4,7 +4,7 @@ import sys
 
 from tqdm import tqdm
 
-from kvmem_core.engine.request import Request
+from kvmem_core.engine.request import Kind, Request
 
 DELAY_SECONDS = 0.3  # a quicker prefill shows no bar
 
@@ -14,22 +14,15 @@ class Progress:
         self._enabled = bool(sys.stderr and sys.stderr.isatty()) if enabled is None else enabled
         self._bars: dict[Request, tqdm] = {}
 
-    def advance(self, request: Request, count: int) -> None:
-        sequence = request.sequence
-        if not sequence.remaining:
-            self.close(request)
-        elif request in self._bars:
-            self._bars[request].update(count)
-        elif self._enabled and request.emit:
-            self._bars[request] = tqdm(
-                desc="Reading the prompt",
-                total=len(request.chain),
-                initial=sequence.length,
-                unit=" tokens",
-                leave=False,
-                delay=DELAY_SECONDS,
-            )
-
-    def close(self, request: Request) -> None:
-        if request in self._bars:
+    def show(self, running: list[Request]) -> None:
+        """Keep one bar for each call that is in the middle of its prefill."""
+        calls = (request for request in running if self._enabled and request.kind is Kind.CALL)
+        reading = [request for request in calls if request.turn.sequence.remaining > 1]
+        for request in self._bars.keys() - reading:
             self._bars.pop(request).close()
+        for request in reading:
+            done, total = request.turn.sequence.length, len(request.turn.chain)
+            if request not in self._bars:
+                look = {"desc": "Reading the prompt", "unit": " tokens", "leave": False}
+                self._bars[request] = tqdm(total=total, initial=done, delay=DELAY_SECONDS, **look)
+            self._bars[request].update(done - self._bars[request].n)

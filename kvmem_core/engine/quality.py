@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from kvmem_core.backends.base import to_numpy
 from kvmem_core.cache.keys import Chain, Tokens
 from kvmem_core.cache.sequence import CachedSequence, peak_bytes
 from kvmem_core.cache.spec import PAGE
-from kvmem_core.engine.runner import Runner, Work
+from kvmem_core.engine.plan import Feed
+from kvmem_core.engine.runner import Runner
 from kvmem_core.model.model import Model
-from kvmem_core.model.probe import to_numpy
 from kvmem_core.model.sampling import log_softmax
 
 
@@ -46,12 +47,12 @@ def _predictions(model: Model, tokens: Tokens, bits: int) -> Iterator[tuple[np.n
     sequence = CachedSequence(runner.pages, Chain(b"", tokens[:-1]))
     while count := sequence.next_chunk(PAGE):
         start = sequence.length
-        work = [Work(sequence, count, max(0, min(count, start + count - len(tokens) // 2)))]
+        scored = max(0, min(count, start + count - len(tokens) // 2))
         runner.pages.provide(sequence.demand(count))
-        output = runner.begin(work)
+        output = runner.forward([Feed(sequence, tokens[start : start + count], scored)])
         mx.eval(output.pending)
         logprobs = None if output.logits is None else log_softmax(to_numpy(output.logits))
-        runner.keep(output)
-        runner.advance(work)
+        network.keep(output)
+        runner.pages.seal(sequence.advance(count))
         if logprobs is not None:
             yield logprobs, tokens[start + 1 : start + count + 1][-len(logprobs) :]

@@ -1,67 +1,65 @@
-"""One step on the device: the forward pass, and sealing the pages that it filled."""
+"""Running a plan on the device: one forward pass, and then sampling.
 
+Building a pass takes the host about as long as running it takes a GPU. So when the plan allows,
+the next decode is queued on tokens that are not yet known. Like any guess it writes only past the
+end of each sequence, and it is dropped unless the next plan asks for just that.
+"""
+
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import mlx.core as mx
+
+from kvmem_core.backends.base import Span
 from kvmem_core.cache.pages import Pages
-from kvmem_core.cache.sequence import CachedSequence
-from kvmem_core.cache.spec import PAGE
-from kvmem_core.kernels.base import Array, Span
+from kvmem_core.engine.plan import Feed
 from kvmem_core.model.network import Network, Output, Part
-
-
-@dataclass(frozen=True)
-class Work:
-    sequence: CachedSequence
-    count: int
-    logits: int  # wanted for this many of the last tokens
+from kvmem_core.model.sampling import Draw, Sample
 
 
 class Runner:
-    def __init__(self, network: Network, budget: int) -> None:
-        self._network = network
-        self.pages = Pages(
-            network.spec,
-            [kernels.exact for kernels in network.kernels],
-            [kernels.packed for kernels in network.kernels],
-            network.states,
-            budget,
-        )
+    def __init__(self, network: Network, budget: int, lookahead: bool = False) -> None:
+        self.network = network
+        self.lookahead = lookahead and network.route.paged_decode
+        self.pages = Pages(network.spec, network.kernels, network.states, budget)
+        self._queued: tuple[list[object], Output] | None = None
 
-    def begin(self, batch: Sequence[Work]) -> Output:
-        """The pools must have room for each sequence's `demand`. May be retried until `keep`."""
-        for work in batch:
-            work.sequence.prepare(work.count)
-        return self._network.forward([self._part(work) for work in batch])
+    def run(self, feeds: Sequence[Feed]) -> list[list[Sample]]:
+        """Return each feed's samples. After an error, the same feeds may be run again."""
+        queued, self._queued = self._queued, None
+        output = queued[1] if queued and queued[0] == _places(feeds, 0) else self.forward(feeds)
+        queued = None
+        # Masks and penalties need the token before, so a draw is never queued ahead.
+        replies = [feed.generation for feed in feeds if feed.generation]
+        masks = [reply.constraint.mask() if reply.constraint else None for reply in replies]
+        draw = Draw(output.logits, [reply.sampler for reply in replies], masks) if replies else None
+        pending = [*(draw.pending if draw else ()), *output.pending]
+        if draw and self.lookahead and all(feed.ahead for feed in feeds):
+            mx.async_eval(pending)
+            # Should it fail, the step is run again in its turn, and the failure is judged there.
+            with contextlib.suppress(Exception):
+                following = self.network.follow(output, draw.inputs, [_part(f, 1) for f in feeds])
+                mx.async_eval(following.logits, following.pending)
+                queued = _places(feeds, 1), following
+        mx.eval(pending)
+        samples = iter(draw.take() if draw else ())
+        self.network.keep(output)
+        self._queued = queued
+        return [[next(samples)] if feed.generation else [] for feed in feeds]
 
-    def can_follow(self, batch: Sequence[Work]) -> bool:
-        """Whether these are decodes whose next tokens need no other pages."""
-        return self._network.route.paged_decode and all(
-            work.count == 1 and (work.sequence.length + 1) % PAGE for work in batch
-        )
+    def forward(self, feeds: Sequence[Feed]) -> Output:
+        """Build the pass. The pools must have room for each sequence's `demand`."""
+        for feed in feeds:
+            feed.sequence.prepare(len(feed.tokens))
+        return self.network.forward([_part(feed, 0) for feed in feeds])
 
-    def follow(self, batch: Sequence[Work], before: Output, tokens: Array) -> Output:
-        """The step after `before`, which is this batch's and has not been kept yet."""
-        return self._network.follow(before, tokens, [self._part(work, 1) for work in batch])
 
-    def keep(self, output: Output) -> None:
-        """Once its `pending` arrays are evaluated."""
-        self._network.keep(output)
+def _part(feed: Feed, ahead: int) -> Part:
+    sequence, start = feed.sequence, feed.sequence.length + ahead
+    spans = [Span(start, len(feed.tokens), slots) for slots in sequence.block_tables(start)]
+    state = sequence.state.slot if sequence.state else None
+    return Part(feed.tokens, start, spans, state, feed.samples)
 
-    def advance(self, batch: Sequence[Work]) -> None:
-        seals = [seal for work in batch for seal in work.sequence.advance(work.count)]
-        for group, kernels in enumerate(self._network.kernels):
-            if pairs := [(exact.slot, new.slot) for part, exact, new in seals if part == group]:
-                kernels.seal([exact for exact, _ in pairs], [new for _, new in pairs])
-        self.pages.release(page for _, *both in seals for page in both)
 
-    def _part(self, work: Work, ahead: int = 0) -> Part:
-        sequence, start = work.sequence, work.sequence.length + ahead
-        groups = range(len(self._network.kernels))
-        return Part(
-            tokens=sequence.chain.tokens[sequence.length :][: work.count],
-            start=start,
-            spans=[Span(start, work.count, sequence.slots(group, start)) for group in groups],
-            state=sequence.state.slot if sequence.state else None,
-            logits=work.logits,
-        )
+def _places(feeds: Sequence[Feed], ahead: int) -> list[object]:
+    return [(feed.sequence, feed.sequence.length + ahead, len(feed.tokens)) for feed in feeds]

@@ -1,23 +1,34 @@
-"""Who runs in the next step. It holds no tensors.
+"""Planning each step, and committing its result. Only this changes a request's status.
 
 A step takes every decode, and then prefill chunks up to a token budget. So a long prompt never
 stalls the others, and a newcomer never waits for them to finish.
 """
 
 import collections
+import dataclasses
 import itertools
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from kvmem_core.cache.keys import common_length
-from kvmem_core.cache.sequence import Demand, peak_bytes
+from kvmem_core.cache.pages import Seal
+from kvmem_core.cache.pool import Demand
 from kvmem_core.cache.spec import PAGE
-from kvmem_core.config import format_size
-from kvmem_core.engine.request import Request
-from kvmem_core.engine.tiers import Tiers, bytes_of
-from kvmem_core.errors import CapacityError
+from kvmem_core.engine.plan import Feed
+from kvmem_core.engine.request import Event, Kind, Request, Status
+from kvmem_core.errors import KVMemError
+from kvmem_core.tiers.tiers import Tiers
+from kvmem_core.tiers.turn import Turn
 
-Batch = list[tuple[Request, int]]  # with the number of tokens to compute
+if TYPE_CHECKING:
+    from kvmem_core.chat.format import ChatFormat
+    from kvmem_core.model.sampling import Sample
+
+log = logging.getLogger("kvmem")
+
+Plan = dict[Request, Feed]
 
 _MAX_IDLE_JOBS = 64
 # A framework's next call often comes within milliseconds, and should not wait for an idle step.
@@ -26,19 +37,17 @@ _FAIR_STEP = 4  # every so often the oldest prompt goes first, not the shortest
 
 
 class Scheduler:
-    def __init__(
-        self, tiers: Tiers, chunk: int, max_batch: int, fail: Callable[[Request, Exception], None]
-    ) -> None:
+    def __init__(self, tiers: Tiers, chat: "ChatFormat", chunk: int, max_batch: int) -> None:
         self._tiers = tiers
-        self._spec = tiers.pages.spec
+        self._chat = chat
+        self._chunk = chunk
         self._max_batch = max_batch
-        self._fail = fail
         self._steps = itertools.count()
         self._busy_at = 0.0
-        self.chunk = chunk
+        self._flushes: list[tuple[set[Request], Callable[[], None]]] = []
         self.waiting: collections.deque[Request] = collections.deque()
-        self.running: list[Request] = []  # oldest first
-        self.idle: list[Request] = []  # prefills that run only while nothing else does
+        self.running: list[Request] = []  # oldest first, those that are loading among them
+        self.idle: list[Request] = []
         self.blocked = False  # the next request does not fit, and nothing has changed since
 
     @property
@@ -50,148 +59,199 @@ class Scheduler:
         """Seconds until an idle prefill may start."""
         return max(0, self._busy_at + IDLE_AFTER_SECONDS - time.monotonic())
 
-    def add_idle(self, request: Request) -> None:
-        self.idle.append(request)
-        if len(self.idle) > _MAX_IDLE_JOBS:
-            self.idle[0].cancelled = True
+    def add(self, request: Request) -> None:
+        for other in self.requests:
+            prompt = other.turn.prompt
+            if other.kind is not Kind.CALL and prompt.name == request.turn.prompt.name:
+                # This turn does that work itself.
+                other.cancelled |= common_length(prompt.tokens, request.tokens) >= prompt.stem()
+        self.waiting.append(request)
 
-    def promote_idle(self) -> None:
+    def after_idle_prefills(self, then: Callable[[], None]) -> None:
+        """Run the idle prefills now, and then call `then`. The disk gets what memory would hold."""
         self.waiting += self.idle
         self.idle.clear()
+        pending = {request for request in self.requests if request.kind is not Kind.CALL}
+        for request in pending:
+            request.kind = Kind.FLUSH
+        self._flushes.append((pending, then))
+        self._start_flushes()
+
+    def plan(self) -> Plan:
+        """Admit what fits, and choose the tokens that each running request is to feed."""
         for request in self.requests:
-            request.idle = False
-
-    def remove(self, request: Request) -> None:
-        if not request.idle:
-            self._busy_at = time.monotonic()
-        if request in self.running:
-            self.running.remove(request)
-            request.sequence.release()
-        else:
-            (self.idle if request in self.idle else self.waiting).remove(request)
-        self.blocked = False
-
-    def suspend(self, request: Request) -> None:
-        """Keep its progress as a branch, which can move to disk, and let it resume from there."""
-        if request.computed_any:
-            self._tiers.commit(request)
-        self.remove(request)
-        if request.idle:
-            self.idle.insert(0, request)
-        else:
-            self.waiting.appendleft(request)
-
-    def schedule(self) -> Batch:
-        self._check_loads()
-        if self.waiting:
-            for request in [request for request in self.running if request.idle]:
-                self.suspend(request)
-        elif self._may_start_idle() and self._admit(self.idle[0]):
-            self.running.append(self.idle.pop(0))
-        self._admit_waiting()
-        while batch := self._pick():
-            demand: Demand = collections.Counter()
-            for request, count in batch:
-                demand.update(request.sequence.demand(count))
-            room = self._tiers.make_room(+demand)
-            if room == "ready":
-                return batch
-            if room == "wait":
-                return [item for item in batch if not +item[0].sequence.demand(item[1])]
+            if request.cancelled:
+                self.abort(request, KVMemError("the request was cancelled"))
+            elif request.time_left == 0:
+                self.abort(request, request.timed_out())
+        self._admit_all()
+        for request in [r for r in self.running if r.status is Status.RUNNING]:
+            if not request.turn.sequence.remaining:  # all of a prime was cached
+                self._finish(request)
+        while plan := self._pick():
+            demands = {r: +feed.sequence.demand(len(feed.tokens)) for r, feed in plan.items()}
+            total: Demand = sum(filter(None, demands.values()), collections.Counter())
+            room = self._tiers.make_room(total) if total else "ready"
+            if room != "full":
+                return plan if room == "ready" else {r: plan[r] for r in plan if not demands[r]}
             if len(self.running) > 1:
-                self.suspend(self.running[-1])
+                self._preempt(self.running[-1])
                 self.blocked = True
             else:
-                self._fail(self.running[0], self._no_room(self.running[0]))
-        return []
+                self.fail(self.running[0], self._tiers.no_room(self.running[0].turn))
+        return {}
 
-    def _may_start_idle(self) -> bool:
-        return bool(self.idle) and not (self.running or self.blocked or self.idle_in)
+    def commit(self, plan: Plan, samples: "Sequence[Sequence[Sample]]") -> None:
+        """Accept the tokens that proved right, seal the pages that they filled, and emit."""
+        chunks: dict[Request, list[Event]] = {}
+        seals: dict[Request, list[Seal]] = {}
+        for (request, feed), drawn in zip(plan.items(), samples, strict=True):
+            try:
+                accepted, chunks[request] = _accept(feed, drawn)
+                seals[request] = feed.sequence.advance(accepted)
+            except Exception as error:  # noqa: BLE001  the engine must outlive any one request
+                self.fail(request, error)
+        try:
+            self._tiers.pages.seal([seal for own in seals.values() for seal in own])
+        except Exception as error:  # noqa: BLE001  as above
+            for request in [request for request, own in seals.items() if own]:
+                self.fail(request, error)
+        for request in (request for request in plan if request.status is Status.RUNNING):
+            if plan[request].samples and request.first_token is None:
+                request.first_token = time.perf_counter() - request.started
+            for chunk in chunks[request] if request.streaming else ():
+                request.emit(chunk)
+            generation = request.generation
+            if generation.over if generation else not request.turn.sequence.remaining:
+                self._finish(request)
 
-    def _check_loads(self) -> None:
-        for request in [request for request in self.running if request.loading]:
-            statuses = {page.status for page in request.sequence.held()}
-            if "failed" in statuses:
-                request.failed_loads += 1
-                request.cache = None if len(request.chain) == len(request.tokens) else request.cache
-                self.suspend(request)
-            elif "loading" not in statuses:
-                request.loading = False
+    def abort(self, request: Request, error: Exception) -> None:
+        """End a request early, and keep what it has computed."""
+        self._tiers.commit(request.turn)
+        self.fail(request, error)
 
-    def _admit_waiting(self) -> None:
+    def fail(self, request: Request, error: Exception) -> None:
+        """End a request with an error, and keep nothing of it."""
+        if not isinstance(error, KVMemError):
+            cause, error = error, KVMemError(f"the request failed: {error!r}")
+            error.__cause__ = cause
+        self._retire(request)
+        request.emit(error)
+
+    def _admit_all(self) -> None:
+        for request in list(self.running):
+            if request.kind is Kind.IDLE and self.waiting:
+                self._preempt(request)
+            elif request.status is Status.LOADING:
+                self._admit(request)
+        if self.idle and not (self.waiting or self.running or self.blocked or self.idle_in):
+            self._admit(self.idle[0])
         for request in list(self.waiting):
             if self.blocked or len(self.running) >= self._max_batch:
-                return
-            if request.fetching:
-                continue
-            if request.follows:
-                leader, end = request.follows
-                if leader in self.running and leader.sequence.length < end:
-                    continue
-                request.follows = None
-            if self._admit(request):
-                self.waiting.remove(request)
-                self.running.append(request)
+                break
+            self._admit(request)
 
-    def _admit(self, request: Request) -> bool:
-        tiers = self._tiers
-        hit, places = tiers.find(request)
-        if tiers.fetcher and tiers.fetcher.delays(request, hit):
-            return False
-        if self._follow(request, hit.position):
-            return False
-        length = len(request.chain)
-        size = peak_bytes(self._spec, length, self.chunk, len(request.marks))
-        if request.marks and not tiers.fits(size, hit.entries, []):
-            request.marks = ()  # a reply matters more than its checkpoints
-            size = peak_bytes(self._spec, length, self.chunk)
-        # Alone, it may as well try: the estimate is an upper bound.
-        if self.running and not tiers.fits(size, hit.entries, self.running):
-            self.blocked = True
-            return False
-        pages = tiers.acquire(hit.entries, places)
-        if pages == "full" and not self.running:
-            self._fail(request, self._no_room(request))
-        elif isinstance(pages, str):
-            self.blocked = True
-        else:
-            request.peak_bytes = size
-            tiers.start(request, hit, pages)
-            return True
-        return False
+    def _admit(self, request: Request) -> None:
+        try:
+            admission = self._tiers.admit(request.turn)
+        except KVMemError as error:
+            self.fail(request, error)
+            return
+        self.blocked |= admission == "no room"
+        status = {"ready": Status.RUNNING, "loading": Status.LOADING}.get(admission, Status.WAITING)
+        self._move(request, status)
 
-    def _follow(self, request: Request, cached: int) -> bool:
-        """Wait for a running prompt that is about to compute the same prefix."""
-        for other in self.running:
-            if other.sequence.remaining > 1 and other.chain.id_at(0) == request.chain.id_at(0):
-                end = common_length(other.chain.tokens, request.chain.tokens[:-1]) // PAGE * PAGE
-                if not self._spec.rewinds:
-                    end = max((mark for mark in other.marks if mark < end + PAGE), default=0)
-                if end > other.sequence.length and end >= cached + 2 * PAGE:
-                    request.follows = (other, end)
-                    return True
-        return False
+    def _preempt(self, request: Request) -> None:
+        """Keep its progress as a branch, which can move to disk, and let it resume from there."""
+        self._tiers.commit(request.turn)
+        self._tiers.release(request.turn, for_good=False)
+        self._move(request, Status.WAITING)
+        self.blocked = False
 
-    def _pick(self) -> Batch:
-        ready = [r for r in self.running if not r.loading and r.sequence.remaining]
-        batch = [(request, 1) for request in ready if request.sequence.remaining == 1]
-        prompts = [request for request in ready if request.sequence.remaining > 1]
+    def _move(self, request: Request, status: Status) -> None:
+        queue = self.idle if request.kind is Kind.IDLE else self.waiting
+        source = queue if request.status is Status.WAITING else self.running
+        target = queue if status is Status.WAITING else self.running
+        request.status = status
+        if status is Status.FINISHED or source is not target:
+            source.remove(request)
+            if status is not Status.FINISHED:
+                target.insert(0 if target is queue else len(target), request)
+
+    def _pick(self) -> Plan:
+        ready = [request for request in self.running if request.status is Status.RUNNING]
+        plan = {r: _feed(r, 1) for r in ready if r.turn.sequence.remaining == 1}
+        prompts = [request for request in ready if request not in plan]
         if prompts and next(self._steps) % _FAIR_STEP:
-            prompts.sort(key=lambda request: request.sequence.remaining)
-        budget = self.chunk
+            prompts.sort(key=lambda request: request.turn.sequence.remaining)
+        budget = self._chunk
         for request in prompts:
             # An idle prefill takes small steps, so that it can yield at once.
-            size = max(PAGE, self.chunk // 8 // PAGE * PAGE) if request.idle else self.chunk
-            if (count := request.sequence.next_chunk(size)) <= budget:
-                batch.append((request, count))
+            small = request.kind is Kind.IDLE
+            size = max(PAGE, self._chunk // 8 // PAGE * PAGE) if small else self._chunk
+            if (count := request.turn.sequence.next_chunk(size)) <= budget:
+                plan[request] = _feed(request, count)
                 budget -= count
-        return batch
+        return plan
 
-    def _no_room(self, request: Request) -> CapacityError:
-        size = peak_bytes(self._spec, len(request.chain), self.chunk)
-        pinned = bytes_of(set(self._tiers.pinned_pages()))
-        return CapacityError(
-            f"{len(request.chain)} tokens need {format_size(size)} of cache memory, but "
-            f"memory_budget is {format_size(self._tiers.pages.budget)} and pinned agents hold "
-            f"{format_size(pinned)} of it"
-        )
+    def _finish(self, request: Request) -> None:
+        turn, generation, history = request.turn, request.generation, None
+        try:
+            last = request.last_chunk()
+        except Exception as error:  # noqa: BLE001  as above
+            self.fail(request, error)
+            return
+        if request.kind is Kind.CALL and turn.cache:
+            log.info("agent %r: %s", turn.prompt.name.agent, turn.cache.reason)
+        self._move(request, Status.FINISHED)
+        request.emit(last)
+        try:
+            history = generation and self._chat.history(generation.prompt, generation.parser)
+        except Exception:  # a template's own code may raise anything
+            log.debug("the reply cannot be rendered as history", exc_info=True)
+        self._tiers.commit(turn, history.messages if history else turn.prompt.messages)
+        if history and turn.sequence.worth_prefilling(history.tokens) and not turn.agent.erased:
+            prompt = dataclasses.replace(
+                turn.prompt, tokens=history.tokens, messages=history.messages
+            )
+            self.idle.append(Request(Turn(prompt, background=True), kind=Kind.IDLE))
+            self.idle[0].cancelled |= len(self.idle) > _MAX_IDLE_JOBS
+        self._retire(request)
+
+    def _retire(self, request: Request) -> None:
+        if request.kind is not Kind.IDLE:
+            self._busy_at = time.monotonic()
+        if request.status is not Status.FINISHED:
+            self._move(request, Status.FINISHED)
+        self._tiers.release(request.turn)
+        self.blocked = False
+        self._start_flushes()
+
+    def _start_flushes(self) -> None:
+        for flush in list(self._flushes):
+            if all(request.status is Status.FINISHED for request in flush[0]):
+                self._flushes.remove(flush)
+                flush[1]()
+
+
+def _feed(request: Request, count: int) -> Feed:
+    sequence = request.turn.sequence
+    tokens = sequence.chain.tokens[sequence.length :][:count]
+    if not (generation := request.generation) or count < sequence.remaining:
+        return Feed(sequence, tokens)
+    # Only a decode looks ahead: not for a first token, nor past the last, nor into a new page.
+    ahead = count == 1 and 0 < generation.count < generation.max_tokens - 1
+    return Feed(sequence, tokens, 1, generation, ahead and (sequence.length + 1) % PAGE > 0)
+
+
+def _accept(feed: Feed, samples: "Sequence[Sample]") -> tuple[int, list[Event]]:
+    """Take samples while each equals the guess after it. Returns the tokens kept, and chunks."""
+    kept, chunks = len(feed.tokens) - feed.samples, []
+    for sample in samples:
+        assert feed.generation
+        chunks.append(feed.generation.accept(sample))
+        feed.sequence.chain.append(sample.token)
+        kept += 1
+        if feed.generation.over or kept == len(feed.tokens) or feed.tokens[kept] != sample.token:
+            break
+    return kept, list(filter(None, chunks))

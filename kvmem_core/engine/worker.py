@@ -1,9 +1,13 @@
-"""The one thread that owns MLX. Other threads reach the engine only through its inbox."""
+"""The one thread that owns MLX. Other threads reach the engine only through its inbox.
 
-import atexit
+A caller takes no lock of ours, and never touches the store. So a signal handler may raise
+anywhere in a call, or call the engine itself, and leave nothing half done.
+"""
+
 import contextlib
 import functools
 import logging
+import os
 import queue
 import sys
 import threading
@@ -14,12 +18,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvmem_core import limits
 from kvmem_core.config import Config
-from kvmem_core.engine.request import Request
+from kvmem_core.engine import lifetime
+from kvmem_core.engine.request import Kind, Request, Status
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
 from kvmem_core.remote.tier import SharedTier
-from kvmem_core.store.database import NewerFormatError
 from kvmem_core.store.store import Store
-from kvmem_core.store.threads import settle
+from kvmem_core.store.threads import Background, settle
 
 if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
@@ -30,171 +34,168 @@ T = TypeVar("T")
 
 _TRIM_AFTER_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
-
-_workers: set["Worker"] = set()
-
-
-@atexit.register
-def _close_all() -> None:
-    interrupted = getattr(sys, "last_type", None) is KeyboardInterrupt
-    for worker in list(_workers):
-        worker.stop(hurry=interrupted)
-        worker.join()
-
-
-def _open_store(config: Config) -> Store:
-    if config.disk_budget:
-        if config.cache_dir.is_file():
-            raise StorageError(f"cache_dir {config.cache_dir} is a file, not a folder")
-        try:
-            return Store(config.cache_dir, config.disk_budget)
-        except NewerFormatError:
-            raise
-        except StorageError as error:
-            log.warning("%s. Replies go on from memory, but are not being saved.", error)
-    return Store(None, 0)
-
-
-def _open_shared(config: Config, store: Store) -> SharedTier | None:
-    if not config.remote_cache:
-        return None
-    try:
-        if not store.folder:
-            raise StorageError(
-                "remote_cache passes through the disk, so it needs a cache_dir that can be "
-                "written and a disk_budget above 0"
-            )
-        return SharedTier(config.remote_cache, store)
-    except BaseException:
-        store.close()
-        raise
-
-
-def _release_device() -> None:
-    if mx := sys.modules.get("mlx.core"):
-        mx.clear_cache()
-        mx.clear_streams()  # a thread must end its own
+_STORE_THREADS = 4
 
 
 class Worker:
     core: "Core"
+    store: Store
+    shared: SharedTier | None = None
 
     def __init__(self, model: str, config: Config) -> None:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
         self._closed: str | None = None
-        # Whoever is waiting on this thread, so that its death reaches them all.
+        # Whoever is waiting on this thread, so that its end reaches them all.
         self._requests: set[Request] = set()
-        self._futures: set[Future[Any]] = set()
+        self._waiters: set[queue.SimpleQueue[Any]] = set()
         self._last_save: Future[None] | None = None
-        self._hurry = False
-        self.store = _open_store(config)
-        self.shared = _open_shared(config, self.store)
-        loaded: Future[None] = Future()
-        self._thread = threading.Thread(
-            target=self._main, args=(model, config, loaded), name="kvmem-worker", daemon=True
-        )
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+        self._hurry = self._loaded = self._ended = False
+
+        def launch(loaded: "Future[None]") -> None:
+            main = functools.partial(self._main, model, config, loaded)
+            self._thread = threading.Thread(target=main, name="kvmem-worker", daemon=True)
+            self._thread.start()
+
+        lifetime.register(self)
         try:
-            loaded.result()
+            self._wait(launch)
         except BaseException:
-            self.stop()
+            self.stop(hurry=True)
             raise
-        _workers.add(self)
 
     @property
     def closed(self) -> bool:
-        return bool(self._closed) or not self._thread.is_alive()
+        return bool(self._closed) or lifetime.is_forked()
 
     def check_open(self) -> None:
         if self.closed:
-            raise EngineClosedError(self._closed or "an engine cannot be used after os.fork")
+            raise EngineClosedError(self._closed or lifetime.FORKED)
 
     def open_core(self) -> "Core":
-        """For reading what never changes after the load."""
-        with self._lock:
-            self.check_open()
-            return self.core
+        """Return the core, for reading what never changes after the load."""
+        core = vars(self).get("core")
+        self.check_open()
+        assert core
+        return core
 
     def submit(self, request: Request) -> None:
-        with self._lock:
-            self.check_open()
-            self._requests = {other for other in self._requests if not other.answered}
-            if len(self._requests) >= limits.MAX_QUEUED_REQUESTS:
-                raise QueueFullError(f"{len(self._requests)} requests are already in the queue")
-            self._requests.add(request)
-            self._inbox.put(lambda: self.core.add(request))
+        self._requests -= {r for r in list(self._requests) if r.status is Status.FINISHED}
+        if len(self._requests) >= limits.MAX_QUEUED_REQUESTS:
+            raise QueueFullError(f"{len(self._requests)} requests are already in the queue")
+        self._requests.add(request)  # before the check, so that the worker's end cannot miss it
+        self.check_open()
+        self._inbox.put(lambda: None if self._closed else self.core.scheduler.add(request))
 
     def cancel(self, request: Request) -> None:
-        if not request.answered:
+        self._requests.discard(request)
+        if request.status is not Status.FINISHED:
             request.cancelled = True
             self._inbox.put(lambda: None)
 
-    def begin(self, start: "Callable[[Core, Future[T]], None]") -> T:
-        """Run `start` between two steps, and wait until it, or what it began, sets the future."""
-        future: Future[T] = Future()
-        with self._lock:
-            self.check_open()
-            self._futures.add(future)
-            self._inbox.put(lambda: start(self.core, future))
-        try:
-            return future.result()
-        finally:
-            with self._lock:
-                self._futures.discard(future)
-
     def call(self, function: "Callable[[Core], T]") -> T:
+        """Run a function on the worker, between two steps, and return its result."""
         return self.begin(lambda core, future: settle(future, functools.partial(function, core)))
 
-    def stop(self, *, hurry: bool = False) -> None:
-        """Takes no lock, since the garbage collector may call it anywhere."""
-        self._closed = self._closed or "the engine is closed"
-        self._inbox.put(functools.partial(self._wind_down, hurry))
+    def begin(self, start: "Callable[[Core, Future[T]], None]") -> T:
+        """Run `start` between two steps, and wait until it, or what it began, sets the future."""
+        return self._wait(lambda future: self._inbox.put(lambda: start(self.core, future)))
 
-    def join(self) -> None:
-        if threading.current_thread() is not self._thread:
+    def offload(self, task: Callable[[], T]) -> T:
+        """Run a task that uses the store on a thread of ours, and return its result."""
+        return self._wait(functools.partial(self._helpers.run, task))
+
+    def stop(self, *, hurry: bool = False) -> None:
+        """Start to close. `hurry` skips idle prefills and uploads, but no finished turn."""
+        self._closed = self._closed or "the engine is closed"
+        self._hurry |= hurry
+        self._inbox.put(self._wind_down)
+
+    def close(self, *, hurry: bool = False) -> None:
+        """Stop, and wait until every finished turn is saved."""
+        self.stop(hurry=hurry)
+        if lifetime.is_forked() or threading.current_thread() is self._thread:
+            return
+        # A load that was interrupted has nothing to save, and may be a long download.
+        give_up = time.monotonic() + lifetime.PATIENCE_SECONDS
+        lifetime.wait_for(
+            lambda: self._ended or (not self._loaded and time.monotonic() > give_up),
+            functools.partial(self.stop, hurry=True),
+        )
+        if self._ended and self._thread:
             self._thread.join()
 
-    def _wind_down(self, hurry: bool) -> None:
-        for request in self.core.scheduler.requests:
-            if request.emit or hurry:
-                self.core.abandon(request, EngineClosedError("the engine was closed"))
-        self._hurry |= hurry
-        self._last_save = Future()
-        self.core.flush(self._last_save)
+    def _wait(self, send: "Callable[[Future[T]], object]") -> T:
+        future: Future[T] = Future()
+        outcome: queue.SimpleQueue[Future[T] | None] = queue.SimpleQueue()
+        future.add_done_callback(outcome.put)
+        self._waiters.add(outcome)
+        try:
+            self.check_open()
+            send(future)
+            if not outcome.get():
+                raise EngineClosedError(self._closed)
+        finally:
+            self._waiters.discard(outcome)
+        return future.result()
 
     def _main(self, model: str, config: Config, loaded: "Future[None]") -> None:
-        try:
-            from kvmem_core.engine.core import Core  # this is what loads MLX
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._end)
+            try:
+                self._open(model, config, stack)
+            except BaseException as error:  # noqa: BLE001  raised again in the constructor
+                stack.close()
+                loaded.set_exception(error)
+                return
+            loaded.set_result(None)
+            stack.callback(self._tell_callers)
+            try:
+                self._loop()
+            except BaseException as error:
+                log.exception("the engine's worker has died")
+                self._closed, self._hurry = f"the engine's worker has died: {error!r}", True
+                with contextlib.suppress(BaseException):  # the finished turns may still be saved
+                    for request in self.core.scheduler.requests:
+                        self.core.scheduler.fail(request, EngineClosedError(self._closed))
+                    self._wind_down()
+                    self._loop()
 
-            self.core = Core(model, config, self.store, self.shared, self._inbox.put)
-        except BaseException as error:  # noqa: BLE001  raised again in the constructor
-            self._close_stores()
-            _release_device()
-            loaded.set_exception(error)
-            return
+    def _open(self, model: str, config: Config, stack: contextlib.ExitStack) -> None:
+        """Open the stores and load the model. `stack` closes them, in the reverse order."""
+        folder = config.cache_dir if config.disk_budget else None
+        if folder and os.path.isfile(folder):
+            raise StorageError(f"cache_dir {folder} is a file, not a folder")
+        if config.remote_cache and not folder:
+            raise StorageError("remote_cache passes through the disk: disk_budget must be above 0")
+        self.store = Store(folder, config.disk_budget, may_wait=True)
+        stack.callback(self.store.close)
+        if config.remote_cache:
+            self.shared = SharedTier(config.remote_cache, self.store)
+            stack.callback(self.shared.close)
+        stack.callback(self._free_device)
+        from kvmem_core.engine.core import Core  # this is what loads MLX
+
+        self.core = Core(model, config, self.store, self.shared, self._inbox.put)
+        self._loaded = True
+        self._helpers = Background("kvmem-store", _STORE_THREADS)
+        stack.callback(self._helpers.close)
         if self.shared:
             self.shared.start()
-        loaded.set_result(None)
-        try:
-            self._loop()
-        except BaseException as error:
-            log.exception("the engine's worker has died")
-            self._closed = f"the engine's worker has died: {error!r}"
-        finally:
-            self._clean_up()
 
     def _loop(self) -> None:
-        core = self.core
+        core, scheduler = self.core, self.core.scheduler
         trim_at, trimmed_for = None, 0
         while True:
-            pause = core.scheduler.idle_in  # read first, in case it ends during the step
+            pause = scheduler.idle_in  # read first, in case it ends during the step
             if busy := core.step():
                 trim_at, trimmed_for = None, -1
-            waits = [core.saver.tick()]
+            waits = [core.tiers.tick()]
             if self._last_save and self._last_save.done():
+                if error := self._last_save.exception():
+                    log.warning("the engine has closed, and %s", error)
                 return
-            if core.scheduler.requests:
+            if scheduler.requests:
                 waits.append(0 if busy else pause or _RETRY_SECONDS)
             elif core.pages.used != trimmed_for:
                 trim_at = trim_at or time.monotonic() + _TRIM_AFTER_SECONDS
@@ -202,37 +203,47 @@ class Worker:
                 if waits[-1] == 0:
                     core.pages.relax()
                     trim_at, trimmed_for = None, core.pages.used
-            with contextlib.suppress(queue.Empty):
-                task = self._inbox.get(
-                    timeout=min((w for w in waits if w is not None), default=None)
-                )
-                core.scheduler.blocked = False
-                for _ in range(self._inbox.qsize()):
-                    task()
-                    task = self._inbox.get_nowait()
-                task()
-                del task
-            if not busy:
-                core.scheduler.blocked = False
+            if self._run_inbox(min((w for w in waits if w is not None), default=None)) or not busy:
+                scheduler.blocked = False
 
-    def _clean_up(self) -> None:
-        with self._lock:
-            for request in self._requests:
-                if not request.answered:
-                    request.send(EngineClosedError(self._closed))
-            for future in self._futures:
-                if not future.done():
-                    future.set_exception(EngineClosedError(self._closed))
-            self._requests.clear()
-        self.core.close()
-        del self.core
-        _release_device()
-        if self.shared and not self._hurry:
-            self.shared.flush()
-        self._close_stores()
-        _workers.discard(self)
+    def _run_inbox(self, timeout: float | None) -> bool:
+        """Wait for a task, and run those that are there by then. Returns whether there was any."""
+        try:
+            tasks = [self._inbox.get(timeout=timeout)]
+        except queue.Empty:
+            return False
+        tasks += (self._inbox.get() for _ in range(self._inbox.qsize()))
+        while tasks:
+            tasks.pop(0)()  # a task may hold pages' worth of bytes
+        return True
 
-    def _close_stores(self) -> None:
-        if self.shared:
-            self.shared.close()
-        self.store.close()
+    def _wind_down(self) -> None:
+        scheduler, tiers = self.core.scheduler, self.core.tiers
+        for request in scheduler.requests:
+            if request.kind is Kind.CALL or self._hurry:
+                scheduler.abort(request, EngineClosedError("the engine was closed"))
+        if not self._last_save:
+            done = self._last_save = Future[None]()
+            scheduler.after_idle_prefills(lambda: tiers.save(done))
+
+    def _tell_callers(self) -> None:
+        for request in list(self._requests):
+            if request.status is not Status.FINISHED:
+                request.emit(EngineClosedError(self._closed))
+        self._requests.clear()
+        for waiter in list(self._waiters):
+            waiter.put(None)
+
+    def _free_device(self) -> None:
+        if self._loaded:
+            self.core.close()
+            del self.core
+        if mx := sys.modules.get("mlx.core"):
+            mx.clear_cache()
+            mx.clear_streams()  # a thread must end its own
+        if self._loaded and self.shared:
+            self.shared.flush(give_up=lambda: self._hurry)
+
+    def _end(self) -> None:
+        self._ended = True
+        lifetime.workers.discard(self)

@@ -55,7 +55,6 @@ class Model:
             raise UnsupportedModelError(f"cannot load {name!r}: {cause}") from error
         self.signature, self.vocab_size = self._probe.signature, self._probe.vocab_size
         self.share = Share(memory, self.weights, config.memory_budget)
-        self.kernels, self.spare_memory = self.backend.name, self.share.budget
 
     def spec(self, bits: int) -> CacheSpec:
         """Describe what the model caches, at this width."""

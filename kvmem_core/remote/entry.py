@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kvmem_core.cache.branch import MAX_BRANCHES, Branch, Name
+from kvmem_core.cache.branch import Branch, Name
 from kvmem_core.cache.keys import Chain, part_of, root_id
 from kvmem_core.store import manifest
 from kvmem_core.store.database import NewerFormatError
@@ -24,6 +24,7 @@ from kvmem_core.store.manifest import real, require, whole
 from kvmem_core.store.models import ModelRecord
 
 MAX_BYTES = 256 << 20
+MAX_BRANCHES = 4  # an entry is written whole at each turn, and format 1 allows no more
 _MAX_FILE_BYTES = 4 << 30
 _CHECKSUM_BYTES = 16
 _FIRST_LINE = re.compile(rb"kvmem-shared (\d{1,9})\n")

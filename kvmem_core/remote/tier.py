@@ -7,6 +7,7 @@ import queue
 import random
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from kvmem_core.cache.branch import Name
@@ -62,13 +63,14 @@ class SharedTier:
         with self._store.database.reading() as sql:
             return sum(note.name is not None for note in self._outbox.notes(sql))
 
-    def flush(self) -> None:
+    def flush(self, give_up: Callable[[], bool] = lambda: False) -> None:
         """Wait for one try at everything that has been saved, even in an outage."""
-        done = threading.Event()
+        done, deadline = threading.Event(), time.monotonic() + FLUSH_SECONDS
         self._flushes.put(done)
         self._outbox.changed.set()
-        if not self.bucket.closed:
-            done.wait(FLUSH_SECONDS)
+        while not (self.bucket.closed or give_up() or time.monotonic() > deadline):
+            if done.wait(0.1):
+                return
 
     def close(self) -> None:
         self.bucket.close()
@@ -191,10 +193,10 @@ class SharedTier:
         assert note.name
         with self._store.database.reading() as sql:
             record = catalog.read_agent(sql, note.name)
-            if not record or note.branch not in record.versions:
+            if not record or catalog.last_use(sql, note.branch) is None:
                 return True
-            branch = catalog.read_branch(sql, note.branch)
-            if not (model := models.read(sql, branch.tag)):
+            branch = self._store.read_branch(sql, note.branch)
+            if not branch or not (model := models.read(sql, branch.tag)):
                 return True
         shelf = Shelf(self.bucket, self.trouble, note.name, model)
         return upload(self._store, shelf, branch, record.salt)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvmem_core.cache.branch import Branch, continued, surplus
+from kvmem_core.cache.branch import Branch, continued
 from kvmem_core.cache.keys import common_length, is_page, part_of
 from kvmem_core.cache.storage import Rows
 from kvmem_core.remote import entry as entries
 from kvmem_core.remote import layout
-from kvmem_core.remote.entry import Entry
+from kvmem_core.remote.entry import MAX_BRANCHES, Entry
 from kvmem_core.remote.layout import Shelf
 from kvmem_core.store import catalog, files
 from kvmem_core.store.store import Store
@@ -30,7 +30,7 @@ def upload(store: Store, shelf: Shelf, local: Branch, salt: str) -> bool:
 
     kept = [b for b in entry.branches if b not in continued(entry.branches, branch.tokens)]
     kept.append(branch)
-    entry.branches, entry.salt = [b for b in kept if b not in surplus(kept)], salt
+    entry.branches, entry.salt = _within_limit(kept), salt
     with store.database.reading() as sql:
         exists = catalog.read_agent(sql, local.name) is not None
     if exists:
@@ -44,6 +44,13 @@ def upload(store: Store, shelf: Shelf, local: Branch, salt: str) -> bool:
         unused = {name for name, _ in before} - {name for name, _ in entry.used_files()}
         shelf.bucket.delete([shelf.path(name) for name in unused])
     return True
+
+
+def _within_limit(branches: list[Branch]) -> list[Branch]:
+    """Drop the oldest, but never the longest: side prompts must not push out the real history."""
+    longest = max(branches, key=lambda branch: len(branch.tokens))
+    rest = sorted((b for b in branches if b is not longest), key=lambda branch: -branch.last_used)
+    return [branch for branch in branches if branch not in rest[MAX_BRANCHES - 1 :]]
 
 
 def _outdates(other: Branch, branch: Branch) -> bool:

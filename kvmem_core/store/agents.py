@@ -8,8 +8,8 @@ from sqlite3 import Connection
 
 from kvmem_core.cache.branch import Branch, Name
 from kvmem_core.errors import InvalidRequestError, UnknownAgentError
-from kvmem_core.store import catalog, placement
-from kvmem_core.store.files import DamageError
+from kvmem_core.store import catalog, index, placement, recovery
+from kvmem_core.store.folder import CATALOG
 from kvmem_core.store.store import Store
 from kvmem_core.types import AgentInfo
 
@@ -19,30 +19,38 @@ def unknown(name: Name) -> UnknownAgentError:
 
 
 def list_agents(store: Store, namespace: str | None, agent: str | None = None) -> list[AgentInfo]:
-    with store.database.reading() as sql:
+    with store.database.scanning() as sql:
         return catalog.list_agents(sql, namespace, agent)
 
 
 def branches(store: Store, name: Name) -> list[Branch]:
-    """Under every model, oldest first."""
-    with store.database.reading() as sql:
-        record = catalog.read_agent(sql, name)
-        found = [catalog.read_branch(sql, id) for id in record.versions] if record else []
+    """Return the agent's branches under every model, oldest first."""
+    with store.database.scanning() as sql:
+        read = (store.read_branch(sql, version.id) for version in index.recent(sql, name, -1))
+        found = [branch for branch in read if branch]
     if not found:
         raise unknown(name)
-    return found
+    return found[::-1]
 
 
 def delete(store: Store, name: Name) -> bool:
     """Erase the agent, and every page that no other agent holds. False if there was none."""
     with store.exclusive():
+        # A catalog that was set aside cannot be edited, and recovered pages have no known owner.
+        spelt = (name.namespace + name.agent).encode()
+        copies = [path for path in store.set_aside() if spelt in path.read_bytes()]
         with store.changing() as sql:
             existed = _exists(sql, name)
-            placement.drop_unreferenced(sql, catalog.delete_agent(sql, name))
-        if existed:
-            # Its pages may lie in files beside other agents' pages.
-            store.compact(any_waste=True)
-        store.database.shrink(scrub=existed)
+            keys = catalog.delete_agent(sql, name)
+            if existed or copies:
+                keys += catalog.delete_branches(sql, [recovery.ORPHANS])
+            placement.drop_unreferenced(sql, keys, name.digest)
+            existed |= catalog.mark_erased(sql, name)
+        for path in copies:
+            path.unlink()
+        # Its pages, earlier turns' included, may lie in files beside other agents' pages.
+        store.compact(any_waste=True, owner=name.digest)
+        store.scrub()
     return existed
 
 
@@ -83,24 +91,30 @@ def pin(store: Store, name: Name, pinned: bool) -> None:
 
 
 def collect_garbage(store: Store) -> int:
-    """Returns the bytes freed."""
+    """Drop dead pages and leftovers, and return the bytes freed."""
     with store.exclusive():
         before = store.usage()
         if store.folder:
             store.sweep()
         store.compact(any_waste=True)
         store.make_room(0)
-        store.database.shrink(scrub=True)
+        with store.changing() as sql:
+            catalog.forget_erasures(sql)
+        store.database.vacuum()
+        store.scrub()
         return max(0, before - store.usage())
 
 
 def verify(store: Store) -> tuple[int, list[str]]:
-    """Read everything back. Returns the number of good files, and the bad ones, now dropped."""
-    with store.database.reading() as sql:
-        if (verdict := sql.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise DamageError(verdict)
-        for (id,) in sql.execute("SELECT id FROM branches").fetchall():
-            catalog.read_branch(sql, id)
+    """Read everything back, and drop what is damaged.
+
+    Returns the number of good page files, and the names of the bad files.
+    """
+    before = store.set_aside()
+    store.check_catalog()
+    with store.database.scanning() as sql:
+        ids = [id for (id,) in sql.execute("SELECT id FROM branches").fetchall()]
+        whole = all([store.read_branch(sql, id) for id in ids])  # noqa: C419  each must be read
         names = placement.file_names(sql)
     bad = []
     for name in sorted(names):
@@ -109,10 +123,10 @@ def verify(store: Store) -> tuple[int, list[str]]:
                 wanted, _ = placement.contents(sql, name)
             if wanted and store.read(name, wanted) is None:
                 bad.append(name)
-    with store.exclusive():  # taking the lock drops the last bad file
-        return len(names) - len(bad), bad
+    with store.exclusive():  # taking the lock drops the last of the damage
+        good = len(names) - len(bad)
+        return good, bad if whole and store.set_aside() == before else [*bad, CATALOG]
 
 
 def _exists(sql: Connection, name: Name) -> bool:
-    record = catalog.read_agent(sql, name)
-    return bool(record and record.versions)
+    return bool(index.recent(sql, name, 1))

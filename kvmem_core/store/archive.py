@@ -18,6 +18,7 @@ from kvmem_core.config import format_size
 from kvmem_core.errors import InvalidRequestError, StorageError
 from kvmem_core.options import check_name
 from kvmem_core.store import agents, disk, files, models
+from kvmem_core.store.folder import Batch
 from kvmem_core.store.manifest import (
     MALFORMED,
     describe,
@@ -26,7 +27,7 @@ from kvmem_core.store.manifest import (
     require,
     whole,
 )
-from kvmem_core.store.store import Batch, Save, Store
+from kvmem_core.store.store import Save, Store
 
 FORMAT = "kvmem-agent"
 _CHECKSUM_BYTES = 16

@@ -1,6 +1,8 @@
 """The catalog's records of agents and their branches. Each function runs in a transaction."""
 
 import json
+import secrets
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from sqlite3 import Connection
@@ -10,11 +12,13 @@ import xxhash
 
 from kvmem_core.cache.branch import Branch, Name
 from kvmem_core.cache.keys import Entries
+from kvmem_core.store import index
 from kvmem_core.store.files import DamageError
 from kvmem_core.types import AgentInfo
 
 _TOKENS_A_PIECE = 512
 _REMEMBERED_EVICTIONS = 1000
+_REMEMBERED_ERASURE_SECONDS = 86400
 
 _OF_AGENT = "namespace = ? AND agent = ?"
 
@@ -23,16 +27,40 @@ _OF_AGENT = "namespace = ? AND agent = ?"
 class AgentRecord:
     salt: str  # set by an import, and inherited by forks; overrides `share_prefixes`
     pinned: bool
-    versions: dict[str, tuple[str, float]]  # branch id -> its tag and last use, oldest first
 
 
 def read_agent(sql: Connection, name: Name) -> AgentRecord | None:
     row = sql.execute(f"SELECT salt, pinned FROM agents WHERE {_OF_AGENT}", name).fetchone()
-    if not row:
-        return None
-    query = f"SELECT id, tag, last_used FROM branches WHERE {_OF_AGENT} ORDER BY last_used"
-    versions = {id: (tag, float(used)) for id, tag, used in sql.execute(query, name)}
-    return AgentRecord(str(row[0]), bool(row[1]), versions)
+    return AgentRecord(str(row[0]), bool(row[1])) if row else None
+
+
+def erasure(sql: Connection, name: Name) -> str:
+    """Return a value that changes each time the agent is erased, and is empty if it never was."""
+    row = sql.execute(
+        "SELECT value FROM memos WHERE key = ?", (f"erased/{name.digest}",)
+    ).fetchone()
+    return str(row[0]) if row else ""
+
+
+def erased_since(sql: Connection, name: Name, known: str | None) -> bool:
+    """Whether the agent was erased after `erasure` gave `known`. None means that it never ran."""
+    return known is not None and erasure(sql, name) not in ("", known)
+
+
+def mark_erased(sql: Connection, name: Name) -> bool:
+    """Void the turns that any engine still holds, and drop the agent's records.
+
+    Returns whether it had any records.
+    """
+    mark = (f"erased/{name.digest}", f"{time.time():.0f} {secrets.token_hex(4)}")
+    sql.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", mark)
+    sql.execute("DELETE FROM evicted WHERE owner = ?", (name.digest,))
+    return sql.execute(f"DELETE FROM records WHERE {_OF_AGENT}", name).rowcount > 0
+
+
+def forget_erasures(sql: Connection) -> None:
+    before = time.time() - _REMEMBERED_ERASURE_SECONDS
+    sql.execute("DELETE FROM memos WHERE key GLOB 'erased/*' AND value + 0 < ?", (before,))
 
 
 def touch_agent(sql: Connection, name: Name, last_used: float, reason: str, salt: str = "") -> None:
@@ -48,14 +76,14 @@ def set_pinned(sql: Connection, name: Name, pinned: bool) -> None:
 
 
 def delete_agent(sql: Connection, name: Name) -> list[bytes]:
-    """Like every deletion here, returns the keys that lost a reference."""
+    """Delete an agent. Like every deletion here, returns the keys that lost a reference."""
     ids = [row[0] for row in sql.execute(f"SELECT id FROM branches WHERE {_OF_AGENT}", name)]
     sql.execute(f"DELETE FROM agents WHERE {_OF_AGENT}", name)
     return delete_branches(sql, ids)
 
 
 def list_agents(sql: Connection, namespace: str | None, agent: str | None) -> list[AgentInfo]:
-    """Newest first. None matches everything."""
+    """Return the agents that have a branch, newest first. None matches everything."""
     filters = {"namespace": namespace, "agent": agent}
     where = " AND ".join(f"{column} = :{column}" for column, value in filters.items() if value)
     own = "branches b WHERE b.namespace = a.namespace AND b.agent = a.agent"
@@ -76,7 +104,7 @@ def list_agents(sql: Connection, namespace: str | None, agent: str | None) -> li
 
 
 def _pieces(branch: Branch) -> dict[tuple[str, int], bytes]:
-    """A branch cut so that a turn changes few pieces: the history is not written again."""
+    """Cut a branch so that a turn changes few pieces: the history is not written again."""
     head = [branch.salt, branch.stem, branch.checkpoints, branch.rendering]
     pieces = {("head", 0): json.dumps(head).encode()}
     for number, message in enumerate(branch.messages):
@@ -101,18 +129,29 @@ def _entries(sql: Connection, number: int) -> Entries:
     return {bytes(key): int(position) for key, position in rows}
 
 
+def last_use(sql: Connection, id: str) -> float | None:
+    """Return the time of a branch's stored turn, or None if the branch is not stored."""
+    row = sql.execute("SELECT last_used FROM branches WHERE id = ?", (id,)).fetchone()
+    return float(row[0]) if row else None
+
+
 def read_branch(sql: Connection, id: str) -> Branch:
-    number, namespace, agent, tag, last_used, checksum = sql.execute(
-        "SELECT number, namespace, agent, tag, last_used, checksum FROM branches WHERE id = ?",
+    """Read a branch that is stored. Raises DamageError if it has changed."""
+    number, namespace, agent, tag, last_used, checksum, unresumed = sql.execute(
+        "SELECT number, namespace, agent, tag, last_used, checksum, branch FROM branches "
+        "LEFT JOIN unresumed ON branch = number WHERE id = ?",
         (id,),
     ).fetchone()
-    query = "SELECT data FROM pieces WHERE branch = ? AND kind = ? ORDER BY number"
+    query = (
+        "SELECT coalesce(CAST(data AS BLOB), x'') FROM pieces "
+        "WHERE branch = ? AND kind = ? ORDER BY number"
+    )
     head, messages, tokens = (
         [row[0] for row in sql.execute(query, (number, kind))]
         for kind in ("head", "message", "tokens")
     )
-    if _checksum(head + messages + tokens) != checksum:
-        raise DamageError("a conversation fails its checksum")
+    if _checksum(head + messages + tokens) != checksum or len(head) != 1:
+        raise DamageError("it fails its checksum")
     salt, stem, checkpoints, rendering = json.loads(head[0])
     return Branch(
         name=Name(namespace, agent),
@@ -126,6 +165,7 @@ def read_branch(sql: Connection, id: str) -> Branch:
         rendering=rendering,
         last_used=last_used,
         id=id,
+        resumed=unresumed is None,
     )
 
 
@@ -158,8 +198,9 @@ def write_branch(sql: Connection, branch: Branch) -> list[bytes]:
     )
     number = _number(sql, branch.id)
     assert number is not None
+    index.add(sql, number, branch)
     rows = sql.execute("SELECT kind, number, data FROM pieces WHERE branch = ?", (number,))
-    old = {(kind, index): data for kind, index, data in rows}
+    old = {(kind, place): data for kind, place, data in rows}
     sql.executemany(
         "DELETE FROM pieces WHERE branch = ? AND kind = ? AND number = ?",
         [(number, *place) for place in old.keys() - pieces.keys()],
@@ -186,17 +227,8 @@ def delete_branches(sql: Connection, ids: Iterable[str]) -> list[bytes]:
     return dropped
 
 
-def oldest_branch(sql: Connection, spare: Iterable[str]) -> str | None:
-    """The next to evict: the least recent branch of an agent that is not pinned."""
-    rows = sql.execute(
-        "SELECT id FROM branches b WHERE NOT EXISTS (SELECT 1 FROM agents a WHERE pinned "
-        "AND a.namespace = b.namespace AND a.agent = b.agent) ORDER BY last_used"
-    )
-    return next((id for (id,) in rows if id not in spare), None)
-
-
 def forget_evicted(sql: Connection) -> None:
-    """An agent with no branch left is remembered for a while, to explain its next miss."""
+    """Forget all but the latest agents with no branch left. Those explain their next miss."""
     sql.execute(
         """DELETE FROM agents WHERE (namespace, agent) IN (
             SELECT namespace, agent FROM agents a WHERE NOT EXISTS

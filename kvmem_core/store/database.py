@@ -1,62 +1,42 @@
-"""The catalog's SQLite connections: its schema, its version, and surviving its damage."""
+"""The catalog's SQLite connections and transactions."""
 
+import collections
 import contextlib
-import logging
+import ctypes
 import os
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvmem_core.errors import KVMemError, StorageError
-from kvmem_core.store import disk
+from kvmem_core.store import schema, sqlite_file
 from kvmem_core.store.files import FORMAT_VERSION, DamageError
 
-log = logging.getLogger("kvmem")
+Transaction = contextlib.AbstractContextManager[sqlite3.Connection]
 
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-PRAGMA journal_mode = WAL;
-BEGIN;
-CREATE TABLE models (tag TEXT PRIMARY KEY, base TEXT, name TEXT, probe TEXT) WITHOUT ROWID;
-CREATE TABLE memos (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
-CREATE TABLE agents (
-    namespace TEXT, agent TEXT, salt TEXT, pinned INTEGER, reason TEXT, last_used REAL,
-    PRIMARY KEY (namespace, agent)) WITHOUT ROWID;
-CREATE TABLE branches (
-    number INTEGER PRIMARY KEY, id TEXT UNIQUE, namespace TEXT, agent TEXT, tag TEXT,
-    length INTEGER, last_used REAL, checksum TEXT);
-CREATE INDEX branches_by_agent ON branches (namespace, agent);
-CREATE INDEX branches_by_age ON branches (last_used);
-CREATE TABLE pieces (
-    branch INTEGER, kind TEXT, number INTEGER, data BLOB, PRIMARY KEY (branch, kind, number));
-CREATE TABLE refs (
-    branch INTEGER, key BLOB, position INTEGER, PRIMARY KEY (branch, key)) WITHOUT ROWID;
-CREATE INDEX refs_by_key ON refs (key);
-CREATE TABLE files (
-    number INTEGER PRIMARY KEY, name TEXT UNIQUE, size INTEGER, row_bytes INTEGER,
-    rows INTEGER, live INTEGER, family INTEGER);
-CREATE INDEX files_with_dead_rows ON files (live) WHERE live < rows;
-CREATE TABLE pages (key BLOB PRIMARY KEY, file INTEGER, row INTEGER) WITHOUT ROWID;
-CREATE INDEX pages_by_file ON pages (file);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
-
+# Checkpoints are ours to make, since each is followed by a wipe.
 _SETTINGS = """
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
-PRAGMA wal_autocheckpoint = 128;
+PRAGMA wal_autocheckpoint = 0;
 PRAGMA journal_size_limit = 0;
 """
 
-# These say that the disk or another process is in the way. Any other error means damage.
+# These say that the disk or another process is in the way. Any other error may mean damage.
 _PASSING = {
     getattr(sqlite3, f"SQLITE_{name}")
     for name in ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PERM", "NOMEM")
 }
+# A changed byte can also surface as a value of the wrong type.
+CATALOG_ERRORS = (sqlite3.Error, DamageError, TypeError, ValueError, LookupError, OverflowError)
+
+
+def is_passing(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
 
 
 class NewerFormatError(StorageError):
@@ -64,107 +44,161 @@ class NewerFormatError(StorageError):
 
 
 class _Connection:
+    """A connection, and a descriptor of its file.
+
+    Closing any descriptor of a file drops all the process's locks on it, SQLite's among them.
+    So the connections to a file share one, and the last of them closes it.
+    """
+
+    _lock = threading.Lock()
+    _descriptors: dict[tuple[int, int], int] = {}  # noqa: RUF012  by device and inode
+    _users: collections.Counter[tuple[int, int]] = collections.Counter()  # noqa: RUF012
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.sql: sqlite3.Connection | None = None
-        self.inode = 0
+        self.file: tuple[int, int] | None = None
+        _connections.add(self)
+
+    @property
+    def descriptor(self) -> int:
+        assert self.file
+        return self._descriptors[self.file]
+
+    def open(self, path: Path | None) -> sqlite3.Connection:
+        """Connect, unless connected to that very file: another process may have replaced it."""
+        status = path.stat() if path else None
+        file = (status.st_dev, status.st_ino) if status else None
+        if self.sql and self.file == file:
+            return self.sql
+        self.close()
+        try:
+            if path and file:
+                with self._lock:
+                    if not self._users[file]:
+                        self._descriptors[file] = os.open(path, os.O_RDWR)
+                    self._users[file] += 1
+                    self.file = file
+            target = f"{path.as_uri()}?mode=rw" if path else ":memory:"
+            self.sql = sqlite3.connect(
+                target, timeout=10, isolation_level=None, check_same_thread=False, uri=True
+            )
+            self.sql.executescript(_SETTINGS)
+        except BaseException:
+            self.close()
+            raise
+        return self.sql
 
     def close(self) -> None:
         with self.lock:
             if self.sql:
                 self.sql.close()
-                self.sql = None
+            with self._lock:
+                if self.file:
+                    self._users[self.file] -= 1
+                    if not self._users[self.file]:
+                        del self._users[self.file]
+                        os.close(self._descriptors.pop(self.file))
+            self.sql = self.file = None
+
+
+_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+
+
+def _leak_connections() -> None:
+    """A forked child must never close one: that would roll back in memory that both share."""
+    for connection in _connections:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection.sql))
+
+
+os.register_at_fork(after_in_child=_leak_connections)
 
 
 class Database:
-    """One connection reads and one writes, so that a slow commit never holds up a request.
+    """Short reads, long reads and writes have a connection each, so none holds up another.
 
-    With no path, the catalog lives in memory.
+    With no path, the catalog lives in memory. No error changes the catalog: one that may mean
+    damage sets `suspicion`, and the next writer checks it.
     """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.damaged = False
+        self.suspicion: str | None = None
         self._writer = _Connection()
         self._reader = _Connection() if path else self._writer
+        self._scanner = _Connection() if path else self._writer
 
-    def reading(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    def reading(self) -> Transaction:
         return self._transaction(self._reader, "BEGIN")
 
-    def writing(self) -> contextlib.AbstractContextManager[sqlite3.Connection]:
+    def scanning(self) -> Transaction:
+        """A read that may take long, which no request must wait for."""
+        return self._transaction(self._scanner, "BEGIN")
+
+    def writing(self) -> Transaction:
         """The caller holds the folder's write lock."""
         return self._transaction(self._writer, "BEGIN IMMEDIATE")
 
-    def usable(self) -> bool:
-        """Whether a whole catalog of our version is there. A newer one raises, untouched."""
-        try:
-            with self.reading() as sql:
-                version = sql.execute("PRAGMA user_version").fetchone()[0]
-                if version == FORMAT_VERSION:
-                    sql.execute("SELECT * FROM pages LIMIT 1").fetchall()
-        except StorageError:
-            if self.damaged or (self.path and not self.path.exists()):
-                return False
-            raise
+    def version(self) -> int:
+        """Return the catalog's format, or 0 if there is none. A newer one raises, untouched."""
+        if self.path and not os.path.lexists(self.path):
+            return 0
+        with self.reading() as sql:
+            version = int(sql.execute("PRAGMA user_version").fetchone()[0])
         if version > FORMAT_VERSION:
             raise NewerFormatError(
                 f"{self.path} has store format {version}, and this kvmem reads format "
                 f"{FORMAT_VERSION}; upgrade kvmem, or choose another cache_dir"
             )
-        return version == FORMAT_VERSION and not self.damaged
+        return version
 
     def create(self) -> None:
-        """Start an empty catalog in place of whatever is there, under the write lock."""
-        self.close()
-        if self.path:
-            for path in self._files():
-                path.unlink(missing_ok=True)
-            os.close(disk.open_private(self.path))  # SQLite's own files copy its permissions
+        """Make the tables of an empty catalog."""
         with self._transaction(self._writer, None) as sql:
-            sql.executescript(_SCHEMA)
-        if self.path:
-            disk.sync_folder(self.path.parent)
-        self.damaged = False
+            sql.executescript(schema.FORMAT_1 + f"BEGIN; {';'.join(schema.ADDITIONS)}; COMMIT;")
 
-    def shrink(self, *, scrub: bool = False) -> None:
-        """Empty the write-ahead log. With `scrub`, leave no trace of deleted rows."""
+    def checkpoint(self, *, wait: bool = True, everything: bool = False) -> bool:
+        """Move the write-ahead log into the file, and wipe the pages that it changed.
+
+        The caller holds the write lock. Returns False if a reader kept the log from emptying.
+        `everything` wipes every page, for when earlier checkpoints may have gone without.
+        """
+        if not self.path:
+            return True
         with self._transaction(self._writer, None) as sql:
-            if scrub:
-                sql.execute("VACUUM")
-            busy = sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        if busy and scrub:
-            raise StorageError(f"another program is reading {self.path}; run gc when it is done")
+            changed = sqlite_file.logged_pages(self._sibling("-wal").read_bytes())
+            mode = "TRUNCATE" if wait else "PASSIVE"
+            busy = sql.execute(f"PRAGMA wal_checkpoint({mode})").fetchone()[0]
+            pages = range(1, self.path.stat().st_size // sqlite_file.PAGE_BYTES + 1)
+            sqlite_file.wipe(self._writer.descriptor, pages if everything else sorted(changed))
+        return not busy
+
+    def vacuum(self) -> None:
+        with self._transaction(self._writer, None) as sql:
+            sql.execute("VACUUM")
 
     def size(self) -> int:
-        if not self.path:
-            with self.reading() as sql:
-                query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-                return sql.execute(query).fetchone()[0]
-        total = 0
-        for path in self._files():
-            with contextlib.suppress(OSError):
-                total += path.stat().st_size
-        return total
+        if self.path:
+            return sum(map(self._size, ("", "-wal", "-shm")))
+        with self.reading() as sql:
+            query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            return sql.execute(query).fetchone()[0]
+
+    def log_size(self) -> int:
+        return self._size("-wal") if self.path else 0
 
     def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
-
-    def _files(self) -> list[Path]:
-        return [Path(f"{self.path}{suffix}") for suffix in ("-wal", "-shm", "")]
-
-    def _connect(self, connection: _Connection) -> sqlite3.Connection:
-        # Another process may have replaced a damaged catalog.
-        inode = self.path.stat().st_ino if self.path else 0
-        if connection.sql is None or connection.inode != inode:
+        for connection in (self._reader, self._scanner, self._writer):
             connection.close()
-            target = f"{self.path.as_uri()}?mode=rw" if self.path else ":memory:"
-            connection.sql = sqlite3.connect(
-                target, timeout=10, isolation_level=None, check_same_thread=False, uri=True
-            )
-            connection.inode = inode
-            connection.sql.executescript(_SETTINGS)
-        return connection.sql
+
+    def _sibling(self, suffix: str) -> Path:
+        return Path(f"{self.path}{suffix}")
+
+    def _size(self, suffix: str) -> int:
+        try:
+            return self._sibling(suffix).stat().st_size
+        except OSError:
+            return 0
 
     @contextlib.contextmanager
     def _transaction(
@@ -172,24 +206,14 @@ class Database:
     ) -> Iterator[sqlite3.Connection]:
         with connection.lock:
             try:
-                sql = self._connect(connection)
+                sql = connection.open(self.path)
                 with sql:  # commits, or rolls back
                     if begin:
                         sql.execute(begin)
                     yield sql
-            except OSError as error:
-                if self.path and connection.inode and not self.path.exists():
-                    self._report("it has been removed")
-                raise StorageError(f"cannot use the catalog {self.path}: {error}") from error
             except (KVMemError, UnicodeEncodeError):
                 raise
-            # A changed byte can also surface as a value of the wrong type.
-            except (sqlite3.Error, DamageError, TypeError, ValueError, LookupError) as error:
-                if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _PASSING:
-                    self._report(str(error))
+            except (OSError, *CATALOG_ERRORS) as error:
+                if not isinstance(error, OSError) and not is_passing(error):
+                    self.suspicion = str(error) or repr(error)
                 raise StorageError(f"cannot use the catalog {self.path}: {error}") from error
-
-    def _report(self, cause: str) -> None:
-        if not self.damaged:
-            log.warning("the catalog %s is damaged (%s); starting a new one", self.path, cause)
-        self.damaged = True

@@ -13,6 +13,8 @@ from kvmem_core.errors import StorageError
 LOCK_WAIT_SECONDS = 30.0
 TEMPORARY = ".tmp"
 
+_locks: set[int] = set()  # the descriptors that hold a write lock, or wait for one
+
 
 def open_private(path: Path, flags: int = 0) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o600)
@@ -64,21 +66,29 @@ def read_into(descriptor: int, buffer: Any, offset: int) -> bool:
     return True
 
 
+def was_interrupted(lock: Path) -> bool:
+    try:
+        return lock.read_bytes() != b"0"
+    except OSError:
+        return True
+
+
 @contextlib.contextmanager
-def write_lock(path: Path) -> Iterator[bool]:
+def write_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
     """Exclude every other writer, in any process. Yields whether the last one was cut short.
 
     The file's one byte is 1 while a writer works, and the system frees a dead writer's lock.
     """
     descriptor = open_private(path)
+    _locks.add(descriptor)
     try:
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS * wait
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
                     raise StorageError(f"another process holds {path} and is stuck") from None
                 time.sleep(0.002)
         interrupted = os.pread(descriptor, 1, 0) != b"0"
@@ -89,4 +99,16 @@ def write_lock(path: Path) -> Iterator[bool]:
         with contextlib.suppress(OSError):
             os.pwrite(descriptor, b"0", 0)
     finally:
-        os.close(descriptor)
+        if descriptor in _locks:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to any forked child
+            _locks.discard(descriptor)
+            os.close(descriptor)
+
+
+def _close_inherited_locks() -> None:
+    """Should the parent die while it holds one, a forked child must not keep it locked."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)

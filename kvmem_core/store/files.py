@@ -5,13 +5,14 @@ can be read and verified alone, and no catalog, however damaged, can make a key 
 The framing is done here because the safetensors library neither syncs nor reads into a buffer.
 """
 
+import contextlib
 import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -28,6 +29,21 @@ _ITEM_BYTES = {"U8": 1, "I32": 4}
 
 class DamageError(Exception):
     """Stored bytes are not what was written."""
+
+
+class MisplacedError(DamageError):
+    """The file is whole, and the catalog is wrong about what it holds."""
+
+
+class Header(NamedTuple):
+    keys: list[bytes]
+    checksums: list[str]
+    row_bytes: int
+    start: int  # of the first row
+
+    @property
+    def size(self) -> int:
+        return self.start + len(self.keys) * self.row_bytes
 
 
 def encode_header(
@@ -89,28 +105,52 @@ def parse_rows(name: str, data: memoryview) -> dict[bytes, Rows]:
     return dict(zip(keys, rows, strict=True))
 
 
+def describe(folder: Path, name: str) -> Header:
+    """Read and verify a file's header. Raises OSError or DamageError."""
+    with open(folder / name, "rb", buffering=0) as file:
+        return _verified_header(file.fileno(), name)
+
+
 def read_rows(folder: Path, name: str, wanted: Sequence[tuple[int, bytes]]) -> Rows:
     """Read rows, each given by its number and its key. Raises OSError or DamageError."""
-    descriptor = os.open(folder / name, os.O_RDONLY)
-    try:
-        header = read_header(descriptor)
-        if _name(header) != name:
-            raise DamageError("its header has changed")
-        parsed = json.loads(header[8:])
-        count, width = parsed["rows"]["shape"]
-        if os.fstat(descriptor).st_size != len(header) + count * width:
+    with open(folder / name, "rb", buffering=0) as file:
+        header = _verified_header(file.fileno(), name)
+        if os.fstat(file.fileno()).st_size != header.size:
             raise DamageError("its length has changed")
-        keys, checksums = (parsed["__metadata__"][field].split() for field in ("keys", "checksums"))
-        rows = np.empty((len(wanted), width), np.uint8)
+        rows = np.empty((len(wanted), header.row_bytes), np.uint8)
         for row, (number, key) in zip(rows, wanted, strict=True):
-            if not 0 <= number < count or keys[number] != key.hex():
-                raise DamageError("the catalog expects another page in it")
-            whole = disk.read_into(descriptor, row, len(header) + number * width)
-            if not whole or xxhash.xxh3_64_hexdigest(row.data) != checksums[number]:
+            if header.keys[number : number + 1] != [key]:
+                raise MisplacedError("the catalog expects another page in it")
+            if not _read_row(file.fileno(), header, number, row):
                 raise DamageError("a page fails its checksum")
         return rows
-    finally:
-        os.close(descriptor)
+
+
+def read_good_rows(folder: Path, name: str, keys: Set[bytes]) -> tuple[dict[bytes, Rows], bool]:
+    """Return the rows of these keys that are intact, and whether nothing at all is wrong."""
+    good, whole = {}, False
+    with contextlib.suppress(FileNotFoundError, DamageError), open(folder / name, "rb") as file:
+        header = _verified_header(file.fileno(), name)
+        for number, key in enumerate(header.keys):
+            row = np.empty(header.row_bytes, np.uint8)
+            if key in keys and _read_row(file.fileno(), header, number, row):
+                good[key] = row
+        whole = len(good) == len(keys) and os.fstat(file.fileno()).st_size == header.size
+    return good, whole
+
+
+def _verified_header(descriptor: int, name: str) -> Header:
+    data = read_header(descriptor)
+    if _name(data) != name:
+        raise DamageError("its header has changed")
+    parsed = json.loads(data[8:])
+    keys, checksums = (parsed["__metadata__"][field].split() for field in ("keys", "checksums"))
+    return Header(list(map(bytes.fromhex, keys)), checksums, parsed["rows"]["shape"][1], len(data))
+
+
+def _read_row(descriptor: int, header: Header, number: int, row: Rows) -> bool:
+    whole = disk.read_into(descriptor, row, header.start + number * header.row_bytes)
+    return whole and xxhash.xxh3_64_hexdigest(row.data) == header.checksums[number]
 
 
 def _name(header: bytes) -> str:

@@ -29,10 +29,13 @@ class ModelRecord:
 
 
 def find_tag(sql: Connection, model: ModelRecord) -> str:
-    """The tag of a known model that agrees with this one, else a new tag."""
+    """Return the tag of a known model that agrees with this one, else a new tag."""
     tags = [row[0] for row in sql.execute("SELECT tag FROM models WHERE base = ?", (model.base,))]
-    known = (tag for tag in tags if (other := read(sql, tag)) and other.agrees_with(model))
-    return next(known, model.own_tag)
+    known = [tag for tag in tags if (other := read(sql, tag)) and other.agrees_with(model)]
+    if len(known) > 1:  # an engine started while it could not read the catalog
+        query = "SELECT coalesce(max(last_used), 0) FROM branches WHERE tag = ?"
+        return max(known, key=lambda tag: sql.execute(query, (tag,)).fetchone()[0])
+    return known[0] if known else model.own_tag
 
 
 def read(sql: Connection, tag: str) -> ModelRecord | None:

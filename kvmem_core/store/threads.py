@@ -36,8 +36,8 @@ class Background:
         future.add_done_callback(lambda done: self._post(functools.partial(then, done)))
         self._tasks.put((task, future))
 
-    def run(self, task: Callable[[], T]) -> "Future[T]":
-        future: Future[T] = Future()
+    def run(self, task: Callable[[], T], future: "Future[T] | None" = None) -> "Future[T]":
+        future = future or Future()
         self._tasks.put((task, future))
         return future
 

@@ -27,10 +27,10 @@ def test_it_starts_with_nothing_to_wake_the_worker(tiny):
         tiers, finished = inside(engine, lambda core: core.tiers), threading.Event()
         commit = tiers.commit
 
-        def watched(request, *rest, **options):
-            if request.idle:
+        def watched(turn, *rest, **options):
+            if turn.background:
                 finished.set()
-            return commit(request, *rest, **options)
+            return commit(turn, *rest, **options)
 
         tiers.commit = watched
         ask(engine, MESSAGES, agent="a", max_tokens=80)
@@ -45,5 +45,5 @@ def test_it_is_no_use_of_the_agent(tiny, tmp_path, monkeypatch):
         assert inside(engine, lambda core: len(core.scheduler.idle)) == 1
         engine.flush()
         assert [info.id for info in engine.agents.list()] == ["later", "earlier"]
-        next_to_go = inside(engine, lambda core: next(core.residents.evictable()))
+        next_to_go = inside(engine, lambda core: core.tiers.residents.victim((), unsaved=True))
         assert next_to_go.branch.name.agent == "earlier"

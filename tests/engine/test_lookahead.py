@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from kvmem import Engine
-from kvmem_core.model import pacing, sampling
+from kvmem_core.backends import pacing
+from kvmem_core.model import sampling
 from tests.helpers import KERNELS, check, follow_up, inside, together
 from tests.tiny import ask, conversation, distributions, text
 
@@ -21,15 +22,15 @@ LIST_OF_WORDS = {"type": "json_schema", "json_schema": {"name": "words", "schema
 
 @pytest.fixture(autouse=True)
 def sample_in_mlx(monkeypatch):
-    monkeypatch.setattr(sampling, "device", SimpleNamespace(kind=lambda: "cuda"))
+    monkeypatch.setattr(sampling, "device", SimpleNamespace(array_library=lambda: mx))
 
 
 def started(folder, ahead):
     """An engine, and a list that gains an item for each step that it builds ahead."""
     engine, guesses = Engine(folder, disk_budget=0, kernels=KERNEL), []
-    lookahead, runner = inside(engine, lambda core: (core.lookahead, core.runner))
-    lookahead.enabled, follow = ahead, runner.follow
-    runner.follow = lambda *args: guesses.append(None) or follow(*args)
+    runner = inside(engine, lambda core: core.runner)
+    runner.lookahead, follow = ahead, runner.network.follow
+    runner.network.follow = lambda *args: guesses.append(None) or follow(*args)
     return engine, guesses
 
 
@@ -98,7 +99,7 @@ def test_a_pass_that_starts_before_it_is_built_gives_the_same(tiny, monkeypatch,
     def replies(early):
         engine, _ = started(tiny(architecture, dtype=DTYPE), ahead=True)
         with engine:
-            inside(engine, lambda core: core.runner._network).starts_early = early
+            inside(engine, lambda core: core.runner.network).starts_early = early
             sent.clear()
             first = ask(engine, PROMPTS[0], agent="a")
             second = ask(engine, follow_up(PROMPTS[0], first, "and?"), agent="a")
@@ -117,8 +118,8 @@ def test_a_guess_that_fails_costs_nothing(tiny):
     with engine:
         say = functools.partial(ask, engine, PROMPTS[0], max_tokens=8, temperature=1, seed=1)
         expected = say(namespace="other")
-        runner = inside(engine, lambda core: core.runner)
-        follow, runner.follow = runner.follow, broken
+        network = inside(engine, lambda core: core.runner.network)
+        follow, network.follow = network.follow, broken
         guesses.clear()
         assert_same([say()], [expected])
         assert guesses

@@ -177,7 +177,7 @@ def test_settings_come_from_the_environment_unless_given(model, monkeypatch, tmp
 
 
 def test_a_failure_in_a_step_costs_only_its_own_request(engine, stock, model):
-    network = inside(engine, lambda core: core.runner._network)
+    network = inside(engine, lambda core: core.runner.network)
     forward = network.forward
 
     def faulty(parts):
@@ -197,7 +197,7 @@ def test_a_failure_in_a_step_costs_only_its_own_request(engine, stock, model):
 
 
 def test_when_the_worker_dies_every_caller_hears(engine):
-    inside(engine, lambda core: setattr(core.runner, "advance", None))
+    inside(engine, lambda core: setattr(core.scheduler, "commit", None))
 
     def caller():
         with pytest.raises(kvmem.EngineClosedError, match="died"):

@@ -39,7 +39,7 @@ def test_side_prompts_do_not_push_out_the_history(tiny, tmp_path):
         for seed in range(1, 9):
             ask(engine, conversation(text(80, seed), "route this"), agent="a")
     with Engine(tiny(), cache_dir=tmp_path) as engine:
-        assert engine.agents.get("a").branches == 4
+        assert engine.agents.get("a").branches == 9
         reply = ask(engine, messages, agent="a")
     assert (reply.cache.match, reply.cache.source) == ("extend", "disk")
 
@@ -132,14 +132,16 @@ def test_the_next_speaker_is_loaded_while_another_decodes(tiny, tmp_path):
             for name, messages in prompts.items():
                 sources.append(ask(engine, messages, agent=name).cache.source)
                 engine.flush()
-                while inside(engine, lambda core: core._prefetch or core.tiers.loader.loading):
+                while inside(
+                    engine, lambda core: core.tiers._order.predict() or core.pages.loading
+                ):
                     pass
         assert sources == ["memory"] * 5
         assert sum(info.tier == "hot" for info in engine.agents.list()) == 2
 
 
 def test_a_prefetch_leaves_the_next_prefill_its_slots(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvmem_core.engine.saver.SAVE_DELAY_SECONDS", 3600)
+    monkeypatch.setattr("kvmem_core.tiers.saver.SAVE_DELAY_SECONDS", 3600)
     monkeypatch.setattr("kvmem_core.engine.worker._TRIM_AFTER_SECONDS", 3600)
 
     def squeeze(core):
@@ -150,7 +152,9 @@ def test_a_prefetch_leaves_the_next_prefill_its_slots(tiny, tmp_path, monkeypatc
         core.pages.budget = core.pages.allocated
         return exact.capacity
 
-    with Engine(tiny(), cache_dir=tmp_path, prefill_chunk=256, prefetch=False) as engine:
+    with Engine(
+        tiny(), cache_dir=tmp_path, prefill_chunk=256, prefetch=False, memory_budget="1GiB"
+    ) as engine:
         ask(engine, conversation(text(130, "a"), "hi"), agent="a")
         engine.agents.evict("a")
         ask(engine, conversation(text(3500, "b"), "hi"), agent="b")
@@ -162,8 +166,8 @@ def test_a_prefetch_leaves_the_next_prefill_its_slots(tiny, tmp_path, monkeypatc
 
 
 def test_abandoned_prompts_do_not_add_up(tiny, tmp_path):
-    with Engine(tiny(), cache_dir=tmp_path) as engine:
-        for seed in range(200):
+    with Engine(tiny(), cache_dir=tmp_path, memory_budget=6 * PAGE_BYTES) as engine:
+        for seed in range(60):
             chunks = engine.stream(conversation(text(100, seed), "hi"), agent="a", max_tokens=6)
             next(chunks) if seed % 3 == 0 else list(chunks)
             chunks.close()

@@ -18,7 +18,7 @@ PROMPTS = [conversation(text(50 + 200 * n, n), "go on") for n in range(3)]
 def talk(folder, taped, change=None):
     """Three replies of unequal length, which cross pages. Also the batch sizes with a tape."""
     with Engine(folder, disk_budget=0) as engine:
-        network = inside(engine, lambda core: core.runner._network)
+        network = inside(engine, lambda core: core.runner.network)
         replayer = network._replayer
         network._replayer = replayer if taped else None
         if change:

@@ -90,7 +90,7 @@ def test_probes_may_differ_by_rounding_and_no_more(machine, monkeypatch, factor,
     signature = Probe.signature.fget
     monkeypatch.setattr(Probe, "signature", property(lambda p: [x * factor for x in signature(p)]))
     b = machine()
-    assert len({inside(engine, lambda core: core.residents.tag) for engine in (a, b)}) == 2
+    assert len({inside(engine, lambda core: core.tiers.residents.tag) for engine in (a, b)}) == 2
     reply, messages = turn(b, messages)
     assert reply.cache.source == source
     assert (ask(a, messages, agent="a").cache.source == "remote") == (source == "remote")

@@ -188,8 +188,9 @@ def test_an_agent_larger_than_the_disk_budget_keeps_its_start(tiny, tmp_path, ca
     messages = conversation(text(4000), "hi")
     for _ in range(2):
         with Engine(tiny(), cache_dir=tmp_path, disk_budget="600KiB") as engine:
-            reply = ask(engine, messages)
-            engine.flush()
+            reply = ask(engine, messages, agent="large")
+            with pytest.raises(StorageError, match=r"'large' .disk_budget .* is too small"):
+                engine.flush()
             assert folder_bytes(tmp_path) <= 600 << 10
     assert 500 < reply.usage.cached_tokens < 3000
     assert "disk_budget (600.0 KiB) is too small" in caplog.text

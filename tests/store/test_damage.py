@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from kvmem import Engine, StorageError
-from kvmem_core.engine import tiers
 from kvmem_core.store import agents, files
 from kvmem_core.store.store import Store
+from kvmem_core.tiers import eviction
 from tests.helpers import ROOT, ROUNDING, check, folder_bytes, follow_up, inside, page_files
 from tests.tiny import ask, conversation, text
 
@@ -78,16 +78,17 @@ def test_a_damaged_page_file_is_a_miss_with_a_warning_and_heals(folder, turn, ca
 
 
 @pytest.mark.parametrize("damage", ["a changed header", "emptied", "missing", "half", "garbage"])
-def test_a_damaged_catalog_is_a_miss_with_a_warning_and_heals(folder, turn, caplog, damage):
+def test_a_damaged_catalog_is_rebuilt_with_a_warning(folder, turn, caplog, damage):
     more = {
         "half": lambda path: os.truncate(path, path.stat().st_size // 2),
         "garbage": lambda path: path.write_bytes(b"junk" * 5000),
     }
     (DAMAGE | more)[damage](folder / "catalog.sqlite")
-    assert turn().cache.match == "miss"
-    assert "catalog" in caplog.text
+    damaged = [path.read_bytes() for path in folder.glob("catalog.sqlite") if path.stat().st_size]
+    assert turn().usage.cached_tokens >= 320
+    assert caplog.text.count("was rebuilt") == 1
+    assert [path.read_bytes() for path in folder.glob("catalog.damaged-*")] == damaged
     assert turn().cache.match == "exact"
-    assert len(page_files(folder)) == 2
 
 
 def test_fuzzed_catalogs_never_change_an_answer(original, folder, turn):
@@ -108,6 +109,7 @@ def test_a_catalog_that_points_at_the_wrong_rows_is_not_believed(folder, turn):
         sql.execute("UPDATE pages SET row = 3 - row WHERE row IN (1, 2)")
     sql.close()
     assert turn().cache.match == "miss"
+    assert turn().cache.match == "exact"
 
 
 def test_the_folder_may_be_deleted_under_a_running_engine(tiny, folder, turn):
@@ -178,14 +180,14 @@ def test_a_stalled_disk_holds_up_no_reply_and_queues_one_piece(tiny, tmp_path, m
         return write(*args)
 
     monkeypatch.setattr(files, "write_rows", stalled)
-    monkeypatch.setattr(tiers, "SAVE_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(eviction, "SAVE_PATIENCE_SECONDS", 0.2)
     with Engine(tiny(), cache_dir=tmp_path, memory_budget="2MiB") as engine:
         try:
             for seed in range(20):
                 ask(engine, conversation(text(600, seed), "hi"), agent=str(seed))
                 check(engine)
             assert len(calls) == 1
-            assert inside(engine, lambda core: core.saver._writer._tasks.qsize()) == 0
+            assert inside(engine, lambda core: core.tiers._saver._writer._tasks.qsize()) == 0
         finally:
             go_on.set()
 
@@ -193,6 +195,7 @@ def test_a_stalled_disk_holds_up_no_reply_and_queues_one_piece(tiny, tmp_path, m
 _WRITER = """
 import sys
 from kvmem import Engine
+from kvmem_core.tiers import eviction
 from tests.helpers import follow_up
 from tests.tiny import Stock, ask, conversation, text
 

@@ -1,0 +1,87 @@
+"""`Instruments`: what benchmarks may see and set inside an engine."""
+
+import dataclasses
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvmem_core.engine.engine import Engine
+from kvmem_core.engine.scheduler import Plan
+
+
+class Step(NamedTuple):
+    start: float
+    end: float
+    sampled: list[str]  # the agents that got a token
+    feeds: list[tuple[int, int]]  # for each sequence, its tokens before and its tokens fed
+    saving: bool
+    allocated: int  # bytes in the pools
+
+    @property
+    def prefilled(self) -> int:
+        return sum(count for _, count in self.feeds if count > 1)
+
+
+class Steps(list[Step]):
+    def token_times(self, agent: str) -> list[float]:
+        return [step.end for step in self if agent in step.sampled]
+
+    def gaps(self, agent: str) -> list[float]:
+        return [after - before for before, after in itertools.pairwise(self.token_times(agent))]
+
+
+class Instruments:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._core = core = engine._worker.open_core()
+        self.spec, self.peak_bytes = core.pages.spec, core.peak_bytes
+        self.shared_tier = engine._worker.shared
+
+    def allocated(self) -> int:
+        """Return the bytes in the pools, spare slots included."""
+        return self._core.pages.allocated
+
+    def ignore_eos(self) -> None:
+        """Make every reply run to its `max_tokens`, so that runs do equal work."""
+        self._core.chat.ignore_eos()
+
+    def reuse_nothing(self) -> None:
+        """Give every later call a namespace of its own."""
+        prepare = self._engine._prepare
+
+        def alone(messages: Any, arguments: Any, **more: Any) -> Any:
+            return prepare(messages, {**arguments, "namespace": uuid.uuid4().hex}, **more)
+
+        vars(self._engine)["_prepare"] = alone
+
+    def save_to_disk(self) -> None:
+        """Flush, without waiting for a shared tier."""
+        self._engine.agents._save(None)
+
+    def complete(self, tokens: Sequence[int], **options: Any) -> list[int]:
+        """Continue raw token ids, with no template and no grammar, and return the new ids."""
+        request = self._engine._prepare([{"role": "user", "content": ""}], options)
+        assert request.generation
+        request.generation.constraint = None
+        vars(self._core.chat)["history"] = lambda *_: None  # or our rendering would be prefilled
+        ids = np.array(tokens, np.int32)
+        request.turn.prompt = dataclasses.replace(request.turn.prompt, tokens=ids, stem=ids.__len__)
+        self._engine._wait(request)
+        return request.turn.chain.tokens[len(ids) :].tolist()
+
+    def record_steps(self) -> Steps:
+        """Return a list that grows by each step that the engine takes."""
+        core, steps = self._core, Steps()
+
+        def record(plan: Plan, start: float) -> None:
+            sampled = [request.turn.prompt.name.agent for request in plan if plan[request].samples]
+            feeds = [(feed.sequence.length, len(feed.tokens)) for feed in plan.values()]
+            state = core.tiers.saving, core.pages.allocated
+            steps.append(Step(start, time.perf_counter(), sampled, feeds, *state))
+
+        core.observers.append(record)
+        return steps

@@ -1,3 +1,0 @@
-from kvmem_core.backends.base import Array, Span
-
-__all__ = ["Array", "Span"]
