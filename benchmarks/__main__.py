@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import plots
 from benchmarks.common import arguments, table
-from kvmem_core.kernels import device
+from kvmem_core.backends import device
 
 _ANYWHERE = {
     "footprint": "footprint",

@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, publish, summary, turn
-from benchmarks.inside import Steps, keep_models_loaded, never_stop
+from benchmarks.common import Prompts, arguments, keep_loaded, never_stop, publish, summary, turn
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments
 
 AGENTS = list(map(str, range(6)))
 SWITCHES: dict[str, dict[str, Any]] = {
@@ -55,8 +55,8 @@ def job(model: str, prompts: Prompts, tokens: int, budget: int, **options: Any) 
             start = time.perf_counter()
             list(threads.map(speak, AGENTS))
             found["Together, resumed, s"] = time.perf_counter() - start
-            steps, replies = Steps(engine), threads.map(speak, AGENTS)
-            while not any(step.speakers for step in steps):
+            steps, replies = Instruments(engine).record_steps(), threads.map(speak, AGENTS)
+            while not any(step.sampled for step in steps):
                 time.sleep(0.001)
             engine.chat(prompts.briefing(4 * tokens), agent="new", max_tokens=1)
             list(replies)
@@ -70,10 +70,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     prompts = Prompts(args.model, args.text)
-    keep_models_loaded()
+    keep_loaded(args.model)
     with Engine(args.model, disk_budget=0, kv_bits=16) as engine:
         engine.chat(prompts.briefing(args.tokens), max_tokens=2)  # compiles kernels
-        budget = engine._worker.open_core().peak_bytes(2 * args.tokens + 256)  # one, at 16 bits
+        budget = Instruments(engine).peak_bytes(2 * args.tokens + 256)  # one, at 16 bits
     results: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in SWITCHES}
     for _ in range(args.repeats):
         for name, switch in SWITCHES.items():

@@ -1,6 +1,7 @@
 """What the benchmarks share: prompts of a given length, summaries, and the machine's name."""
 
 import argparse
+import atexit
 import json
 import os
 import statistics
@@ -13,9 +14,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.utils import load_tokenizer
 
+from kvmem import Engine
+from kvmem_core.backends import device
 from kvmem_core.cli.common import CPU_MODEL
 from kvmem_core.cli.text import read_text
-from kvmem_core.kernels import device
+from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -107,3 +110,13 @@ def publish(rows: Sequence[Mapping[str, object]], results: object, path: Path | 
     print(machine(), table(rows), sep="\n")
     if path:
         path.write_text(json.dumps({"machine": machine(), "table": rows, "results": results}))
+
+
+def keep_loaded(model: str) -> None:
+    """Hold a model's weights until exit, for later engines to share. A load is never timed."""
+    atexit.register(Engine(model, disk_budget=0, memory_budget=0).close)
+
+
+def never_stop(engine: Engine) -> Engine:
+    Instruments(engine).ignore_eos()
+    return engine

@@ -14,10 +14,10 @@ import mlx_lm
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models import cache as caches
 
-from benchmarks.common import Messages, Prompts
-from benchmarks.inside import Steps, never_stop
+from benchmarks.common import Messages, Prompts, never_stop
 from kvmem import Engine, Reply
-from kvmem_core.kernels import device
+from kvmem_core.backends import device
+from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
 
@@ -26,7 +26,7 @@ class Kvmem:
 
     def __init__(self, model: str, prompts: Prompts, folder: Path) -> None:
         self._engine = Engine(model, cache_dir=folder, disk_budget="1TiB", progress=False)
-        self._steps = Steps(never_stop(self._engine))
+        self._steps = Instruments(never_stop(self._engine)).record_steps()
 
     def _chat(self, messages: Messages, agent: str, tokens: int) -> Reply:
         return self._engine.chat(messages, agent=agent, max_tokens=tokens, temperature=0)
@@ -68,7 +68,7 @@ class Kvmem:
                 self._engine.flush()
                 self._steps.clear()
                 list(threads.map(self._chat, prompts, names, [tokens] * len(names)))
-                ends = [step.end for step in self._steps if len(step.speakers) == len(names)]
+                ends = [step.end for step in self._steps if len(step.sampled) == len(names)]
                 rates.append((len(ends) - 1) * len(names) / (ends[-1] - ends[0]))
         self.forget()
         return rates

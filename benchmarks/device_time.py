@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.common import Prompts, arguments, compared, publish
 from benchmarks.contenders import CONTENDERS
-from kvmem_core.kernels import device
+from kvmem_core.backends import device
 
 STEPS = 64
 

@@ -17,6 +17,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from benchmarks import shapes
 from benchmarks.common import Prompts, arguments, publish
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
 IDLE_SECONDS = 3
@@ -54,7 +55,7 @@ def main() -> None:
             engine.flush()
             time.sleep(IDLE_SECONDS)
             tokens = engine.agents.get("a").tokens
-            memory = engine._worker.call(lambda core: core.pages.allocated)
+            memory = Instruments(engine).allocated()
         disk = sum(path.stat().st_size for path in (folder / "cache").rglob("*") if path.is_file())
         sizes = {"mlx-lm": stock_bytes(model, tokens), "memory": memory, "disk": disk}
     rows = [

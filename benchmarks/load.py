@@ -12,9 +12,9 @@ import tempfile
 import time
 from collections import defaultdict
 
-from benchmarks.common import Prompts, arguments, publish, summary
-from benchmarks.inside import Steps, never_stop
+from benchmarks.common import Prompts, arguments, never_stop, publish, summary
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments, Steps
 
 SHORT = 64
 Results = dict[str, list[float]]
@@ -80,12 +80,12 @@ def main() -> None:
     args = parser.parse_args()
     prompts, results = Prompts(args.model, args.text), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, Engine(args.model, cache_dir=folder) as engine:
-        steps = Steps(never_stop(engine))
+        steps = Instruments(never_stop(engine)).record_steps()
         with contextlib.ExitStack() as running:
             for number in range(args.agents):
                 chunks = engine.stream(prompts.briefing(args.context), agent=str(number), seed=0)
                 next(running.enter_context(contextlib.closing(chunks)))
-            spec = engine._worker.open_core().pages.spec
+            spec = Instruments(engine).spec
             lengths = [args.context + len(steps.token_times(str(n))) for n in range(args.agents)]
             results["Their cache by the formula, MiB"] = [sum(map(spec.bytes_at, lengths)) / 2**20]
             results["The pools' peak, MiB"] = [max(step.allocated for step in steps) / 2**20]

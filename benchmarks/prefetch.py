@@ -10,21 +10,21 @@ import tempfile
 import time
 
 from benchmarks.common import Messages, Prompts, arguments, publish, summary
-from benchmarks.inside import Steps
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments
 
 AGENTS = 5
 
 
 def waits(engine: Engine, prompts: list[Messages], rounds: int, tokens: int) -> list[float]:
-    steps = Steps(engine)
+    steps = Instruments(engine).record_steps()
     found = []
     for _ in range(2 + rounds):  # two rounds to learn the order and fill the memory
         for number, messages in enumerate(prompts):
             steps.clear()
             called = time.perf_counter()
             engine.chat(messages, agent=str(number), max_tokens=tokens, temperature=0)
-            own = next(step for step in steps if str(number) in step.speakers)  # not an idle one
+            own = next(step for step in steps if str(number) in step.sampled)  # not an idle one
             found.append(1000 * (own.start - called))
     return found[2 * AGENTS :]
 

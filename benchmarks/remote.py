@@ -16,6 +16,7 @@ from typing import Any
 
 from benchmarks.common import Prompts, arguments, publish, summary, turn
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments
 
 MB = 1e6
 
@@ -25,7 +26,7 @@ class Meter:
 
     def __init__(self, engine: Engine) -> None:
         self.sent, self.fetch_seconds = 0, 0.0
-        shared = engine._worker.shared
+        shared = Instruments(engine).shared_tier
         put, fetch = shared.bucket.put, shared.fetch
 
         def counted(objects: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
@@ -42,7 +43,7 @@ class Meter:
 
 
 def upload_seconds(engine: Engine) -> float:
-    engine.agents._flush()  # to the disk alone
+    Instruments(engine).save_to_disk()
     start = time.perf_counter()
     engine.flush()
     if engine.stats().pending_uploads:

@@ -22,7 +22,7 @@ import mlx.core as mx
 from benchmarks.common import Messages, Prompts, arguments, compared, publish, summary
 from benchmarks.contenders import CONTENDERS, Kvmem
 from benchmarks.llama_cpp import LlamaCpp
-from kvmem_core.kernels import device
+from kvmem_core.backends import device
 
 NEW_TOKENS = 32  # of a resumed turn, with the template's own
 REPLIES = (64, 256, 512)

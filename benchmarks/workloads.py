@@ -17,9 +17,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, publish, summary, turn
-from benchmarks.inside import Steps, keep_models_loaded, never_stop, reuse_nothing
+from benchmarks.common import Prompts, arguments, keep_loaded, never_stop, publish, summary, turn
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments
 
 os.environ.update(
     CREWAI_DISABLE_TELEMETRY="true",
@@ -34,7 +34,7 @@ Job = tuple[Engine, Callable[[], object]]
 
 def phases(args: argparse.Namespace, prompts: Prompts, options: dict[str, Any]) -> Job:
     with Engine(args.model, disk_budget=0) as engine:
-        budget = 10 * engine._worker.open_core().pages.spec.bytes_at(args.tokens) // 3
+        budget = 10 * Instruments(engine).spec.bytes_at(args.tokens) // 3
     engine = Engine(args.model, memory_budget=budget, **options)
     size = args.tokens // 10 - REPLY["max_tokens"] - 12
 
@@ -106,8 +106,8 @@ def measure(job: str, cached: bool, args: argparse.Namespace, prompts: Prompts) 
         with never_stop(engine):
             engine.chat(prompts.briefing(256), namespace="warm-up", **REPLY)
             if not cached:
-                reuse_nothing(engine)
-            steps, start = Steps(engine), time.perf_counter()
+                Instruments(engine).reuse_nothing()
+            steps, start = Instruments(engine).record_steps(), time.perf_counter()
             run()
             return [time.perf_counter() - start, sum(step.prefilled for step in steps)]
 
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     prompts = Prompts(args.model, args.text)
-    keep_models_loaded()
+    keep_loaded(args.model)
     results, rows = {}, []
     for job in args.jobs:
         rows.append({"": job})
