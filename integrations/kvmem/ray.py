@@ -86,7 +86,7 @@ class _Replica:
                 yield batch
 
     async def answer(self, call: relay.Call) -> relay.Answer:
-        return await relay.answer(self._app, call, self._id)
+        return await relay.collect(relay.stream(self._app, call), self._id)
 
     async def check_health(self) -> None:
         if self._engine.closed:

@@ -24,12 +24,16 @@ from kvmem_core.server.caller import Caller, Service
 from kvmem_core.server.failures import RefusedError
 from kvmem_core.server.models import Models
 from kvmem_core.server.protocols.completions import routes as completions
+from kvmem_core.server.protocols.messages import routes as messages
+from kvmem_core.server.protocols.responses import routes as responses
 from kvmem_core.server.responses import as_error
 
 log = logging.getLogger("kvmem")
 
 ROUTERS = (
     completions.router,
+    responses.router,
+    messages.router,
     embedding_routes.router,
     model_routes.router,
     client_routes.router,

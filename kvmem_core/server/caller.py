@@ -140,9 +140,9 @@ class Caller:
         """Sum the engines' stats. A tied key gets its own share, so as not to see the others'."""
         each = [engine.stats() for engine in self.engines]
         summed = ("memory_bytes", "memory_budget", "running", "waiting")  # the disk is shared
-        stats = dataclasses.replace(
-            each[0], **{name: sum(getattr(one, name) for one in each) for name in summed}
-        )
+        sums = {name: sum(getattr(one, name) for one in each) for name in summed}
+        sums["waiting"] += self.service.models.waiting
+        stats = dataclasses.replace(each[0], **sums)
         if not self.tied:
             return stats
         agents = self.visible_agents() if agents is None else agents

@@ -54,8 +54,8 @@ class _Messages(_NamedEvents):
     def error(self, error: RefusedError) -> Json:
         types = _TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
         usual = "invalid_request_error" if error.status < 500 else "api_error"
-        fields = {"type": types.get(error.status, usual), "message": str(error), "code": error.code}
-        return {"type": "error", "error": fields}
+        fields = {"type": types.get(error.status, usual), "message": str(error)}
+        return {"type": "error", "error": fields | {"details": {"error_code": error.code}}}
 
 
 def framing_of(path: str) -> Framing:

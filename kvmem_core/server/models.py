@@ -98,6 +98,11 @@ class Models:
         return {name: found[name] for name in self.names if name in found}
 
     @property
+    def waiting(self) -> int:
+        """The requests that wait for their model to load."""
+        return sum(slot.users for slot in [*self._serving.values()] if slot not in self._loaded)
+
+    @property
     def closed(self) -> bool:
         """Also true once any engine has died."""
         return self._closed or any(engine.closed for engine in self.loaded.values())

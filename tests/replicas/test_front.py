@@ -78,6 +78,8 @@ def test_an_agent_has_one_key_on_every_route(name):
         key(COMPLETIONS, name.encode().decode("latin-1"), prompt_cache_key=None, messages=HELLO),
         key("/v1/engine/stream", "ignored", agent=name, messages=HELLO),
         key("/v1/agents/prefetch", id=name, namespace="default"),
+        key("/v1/responses", prompt_cache_key=name, input="Hello"),
+        key("/v1/messages", name.encode().decode("latin-1"), messages=HELLO),
     }
     assert len(keys) == 1
     assert key("/v1/agents/prefetch", id=name, namespace="other") not in keys

@@ -146,6 +146,38 @@ def test_every_way_to_name_an_agent_reaches_one_replica(cluster, client, http):
         assert len(holders(cluster, name)) == len(holders(cluster, unnamed)) == 1
 
 
+def test_a_response_is_continued_on_any_replica(cluster, client, http):
+    sdk = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key=KEY, http_client=http, max_retries=0)
+    ask = {"model": "any", "input": text(200, 7), "max_output_tokens": 4}
+    [here], [there] = names_by_replica(cluster, client, "responder", 1).values()
+    first = sdk.responses.create(**ask, prompt_cache_key=here)
+    # With no id, it follows its agent. With another, its history follows it.
+    second = sdk.responses.create(**ask, previous_response_id=first.id)
+    assert (second.kvmem["cache"]["agent"], second.kvmem["cache"]["source"]) == (here, "memory")
+    moved = sdk.responses.create(**ask, previous_response_id=first.id, prompt_cache_key=there)
+    assert moved.usage.input_tokens == second.usage.input_tokens > 400
+    client.flush()
+    assert len(holders(cluster, here)) == 1 and holders(cluster, here) != holders(cluster, there)
+    assert sdk.responses.retrieve(moved.id) == moved
+    sdk.responses.delete(moved.id)
+    client.agents.delete(here)
+    for gone in (moved, second):
+        with pytest.raises(openai.NotFoundError):
+            sdk.responses.retrieve(gone.id)
+        with pytest.raises(openai.BadRequestError, match="no response"):
+            sdk.responses.create(**ask, previous_response_id=gone.id)
+
+
+def test_messages_reach_their_agents_replica(cluster, client, http):
+    assert http.post("/v1/messages", json={}).json()["type"] == "error"  # the front's own refusal
+    for number in range(4):
+        body = {"system": text(100, 500 + number), "messages": HELLO[1:], **BRIEF}
+        answer = http.post("/v1/messages", json=body, headers={"x-api-key": KEY}).json()
+        client.chat(HELLO, agent=(agent := answer["kvmem"]["cache"]["agent"]), **BRIEF)
+        client.flush()
+        assert len(holders(cluster, agent)) == 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels(cluster, client, stream):
     body = {"messages": HELLO, "stream": stream, **at_least(LONG)}

@@ -2,6 +2,7 @@ import httpx
 import pytest
 
 from kvmem import Client, Engine
+from tests.controls import THINKS_AND_CALLS
 from tests.server.running import in_thread
 
 
@@ -35,3 +36,9 @@ def client(url):
 def http(url):
     with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
         yield http
+
+
+@pytest.fixture(scope="session")
+def thinker(serve, saying, tmp_path_factory):
+    """The URL of a model that reasons, says a few words, and calls a tool."""
+    return serve(saying(*THINKS_AND_CALLS), tmp_path_factory.mktemp("cache"))

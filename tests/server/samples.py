@@ -1,5 +1,7 @@
 """Requests that several tests send, and a look at the metrics."""
 
+import json
+
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -46,3 +48,18 @@ def metrics(url, key="none"):
     response = httpx.get(f"{url}/metrics", headers=headers, trust_env=False, timeout=120)
     families = text_string_to_metric_families(response.raise_for_status().text)
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def events(response):
+    """The JSON of a stream's events. Each must be named after its type, if it is named at all."""
+    found = []
+    for block in response.raise_for_status().text.split("\n\n")[:-1]:
+        lines = dict(line.split(": ", 1) for line in block.splitlines())
+        if lines.get("data", "[DONE]") != "[DONE]":
+            found.append(event := json.loads(lines["data"]))
+            assert lines.get("event") == event.get("type")
+    return found
+
+
+# The tool that the `thinker` fixture calls, with 21.
+DOUBLE = {"name": "double", "parameters": closed_object(n={"type": "integer"})}

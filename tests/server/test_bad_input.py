@@ -87,8 +87,39 @@ CHAT = {
 }
 OPENAI = {"model": "m", "n": 1, "logprobs": True, "reasoning_effort": "low", "stream": False}
 OPENAI |= {"stream_options": {"include_usage": True}, "prompt_cache_key": "fuzz"}
+_FUNCTION, _SCHEMA = WEATHER["function"], CHAT["response_format"]["json_schema"]
+RESPONSES = {
+    "instructions": "Be brief.",
+    "input": [
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "A"}]},
+        {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c1", "output": "rain"},
+    ],
+    "tools": [{"type": "function", **_FUNCTION}],
+    "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "weather"}]},
+    "text": {"format": {"type": "json_schema", **_SCHEMA}},
+    **{"reasoning": {"effort": "low", "summary": "auto"}, "previous_response_id": None},
+    **{"include": ["reasoning.encrypted_content"], "metadata": {"a": "b"}, "top_logprobs": 1},
+    **{"model": "m", "namespace": "fuzz", "chat_template_kwargs": {"a": 1}},
+}
+_USE = {"type": "tool_use", "id": "c1", "name": "weather", "input": {"city": "Oslo"}}
+_RESULT = {"type": "tool_result", "tool_use_id": "c1", "content": "rain", "is_error": False}
+MESSAGES = {
+    "system": [{"type": "text", "text": "Be brief."}],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, _USE]},
+        {"role": "user", "content": [_RESULT, {"type": "text", "text": "So?"}]},
+    ],
+    "tools": [{"name": "weather", "input_schema": _FUNCTION["parameters"]}],
+    "tool_choice": {"type": "tool", "name": "weather"},
+    "output_config": {"effort": "low", "format": {"type": "json_schema", **_SCHEMA}},
+    **{"thinking": {"type": "enabled", "budget_tokens": 5}, "stop_sequences": ["x"]},
+}
 ACTIONS = ("get", "export", "pin", "unpin", "prefetch", "evict", "rebuild", "delete", "import")
 TARGETS = [
+    *[("/v1/responses", RESPONSES | {"stream": stream}) for stream in (False, True)] * 4,
+    *[("/v1/messages", MESSAGES | {"stream": stream}) for stream in (False, True)] * 4,
     *[(COMPLETIONS, CHAT | OPENAI), (COMPLETIONS, CHAT | OPENAI | {"stream": True})] * 6,
     *[(f"/v1/engine/{call}", CHAT | {"agent": "fuzz"}) for call in ("chat", "stream")] * 3,
     *[(f"/v1/engine/{call}", CHAT | {"agent": "fuzz"}) for call in ("prime", "count_tokens")],
@@ -124,7 +155,8 @@ def test_no_request_gets_a_500(http, seed):
     chance, statuses = random.Random(seed), set()
     for _ in range(250):
         path, body = chance.choice(TARGETS)
-        body = mutated(body, chance) | ({} if "agents" in path else {"max_tokens": 2})
+        limit = "max_output_tokens" if "responses" in path else "max_tokens"
+        body = mutated(body, chance) | ({} if "agents" in path else {limit: 2})
         content = bytearray(json.dumps(body).encode())
         if chance.random() < 0.1:
             content[chance.randrange(len(content))] = chance.randrange(256)
@@ -134,7 +166,8 @@ def test_no_request_gets_a_500(http, seed):
             path,
             body,
         )
-        if response.is_error:
+        assert b"event: error" not in response.content, (path, body)
+        if response.is_error and path != "/v1/messages":
             assert response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert {200, 400} <= statuses
     assert http.get("/v1/dashboard").status_code == http.get("/metrics").status_code == 200

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     AliasChoices,
@@ -22,7 +22,7 @@ from kvmem_core.chat.values import Copier
 from kvmem_core.engine.prepare import default_agent
 from kvmem_core.options import check_name
 from kvmem_core.server.failures import RefusedError, unsupported
-from kvmem_core.validation import invalid_request
+from kvmem_core.validation import invalid_request, must_be, validate
 
 log = logging.getLogger("kvmem")
 
@@ -47,6 +47,8 @@ def _without_empty(stop: Any) -> Any:
 # Clients of llama.cpp and vLLM write -1 for "no limit", and many write "" for "no stop string".
 MaxTokens = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_negative_as_none)]
 Stop = Annotated[Any, BeforeValidator(_without_empty)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TopLogprobs = Annotated[int, Field(ge=0, le=20), must_be("a whole number between 0 and 20")]
 _TopK = Annotated[Any, BeforeValidator(lambda value: 0 if value == -1 else value)]
 
 
@@ -159,6 +161,23 @@ def readable_id(messages: list[Json]) -> str:
     if len(title) > _TITLE_CHARS:
         title = title[: _TITLE_CHARS + 1].rpartition("-")[0] or title[:_TITLE_CHARS]
     return f"{title or kind}/{digest}"
+
+
+def as_blocks(content: Any) -> Any:
+    """Read a string as a list of one text block."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def by_type(value: Json, kinds: Mapping[str, type[Fields]], where: str) -> Any:
+    """Validate an object as the class for its `type`. Any other type is refused by name."""
+    if not isinstance(kind := value.get("type"), str) or kind not in kinds:
+        raise unsupported(where, f"is of type {kind!r}; supported: {', '.join(kinds)}")
+    return validate(kinds[kind], value, where)
+
+
+def function_call(id: str, name: str, arguments: Any) -> Json:
+    """Write an earlier call as the engine takes it."""
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def function_tool(name: str, description: str | None, parameters: Any) -> Json:

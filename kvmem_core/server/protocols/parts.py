@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from kvmem_core.engine.engine import Engine
-from kvmem_core.types import Chunk, InvalidToolCall, Reply
+from kvmem_core.types import Chunk, Reply
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 @dataclass(eq=False)
 class Part:
-    """`text` holds a call's arguments. A call that is `cut` or `invalid` must not be run."""
+    """One stretch of reasoning or text, or one call, whose `text` is its arguments."""
 
     kind: Literal["reasoning", "text", "call"]
     index: int
@@ -30,7 +30,8 @@ class Part:
 
     @property
     def broken(self) -> bool:
-        return self.state in ("cut", "invalid")
+        """Whether this is a call that must not be run."""
+        return self.kind == "call" and self.state in ("cut", "invalid")
 
 
 class Step(NamedTuple):
@@ -90,12 +91,18 @@ class Parts:
             part.text = part.text or json.dumps(call.arguments, ensure_ascii=False)
             part.state = "done"
         if chunk.reply:
-            self._end_prose()
-            for invalid in chunk.reply.invalid_tool_calls:
-                self._break(self._call(invalid.id, invalid.name or ""), invalid)
-            for part in self._calls.values():
-                if part.state == "open":
-                    self._break(part, InvalidToolCall("", None, "", "the call was not finished"))
+            self._finish(chunk.reply)
+
+    def _finish(self, reply: Reply) -> None:
+        for invalid in reply.invalid_tool_calls:
+            part = self._call(invalid.id, invalid.name or "")
+            part.text, part.error = part.text or invalid.arguments, invalid.error
+        last = self.all[-1] if self.all else self._add("text")  # even silence is a turn
+        if last.kind != "call":
+            last.state = "cut" if reply.finish_reason == "length" else "done"
+        for part in self._calls.values():
+            if part.state == "open":
+                _break(part)
 
     def _prose(self, kind: Literal["reasoning", "text"]) -> Part:
         return self.all[-1] if self.all and self.all[-1].kind == kind else self._add(kind)
@@ -106,23 +113,22 @@ class Parts:
         return self._calls[id]
 
     def _add(self, kind: Literal["reasoning", "text", "call"], *call: Any) -> Part:
-        self._end_prose()
+        if self.all and self.all[-1].kind != "call":
+            self.all[-1].state = "done"
         self.all.append(Part(kind, len(self.all), *call))
         return self.all[-1]
 
-    def _end_prose(self) -> None:
-        if self.all and self.all[-1].kind != "call":
-            self.all[-1].state = "done"
 
-    def _break(self, part: Part, call: InvalidToolCall) -> None:
-        part.text, part.state, part.error = part.text or call.arguments, "cut", call.error
-        try:
-            json.loads(part.text.strip() or "{}")  # to a client, no arguments are an empty object
-        except (ValueError, RecursionError):
-            return
+def _break(call: Part) -> None:
+    """End a call that the engine did not accept, so that its arguments do not parse."""
+    try:
+        json.loads(call.text.strip() or "{}")  # to a client, no arguments are an empty object
+    except (ValueError, RecursionError):
+        call.state = "cut"
+    else:
         # Some clients supply a missing brace themselves. None gets past a wrong bracket.
-        part.text = f"{part.text.rstrip().removesuffix('}')}] invalid call: {call.error}"
-        part.state = "invalid"
+        call.text = f"{call.text.rstrip().removesuffix('}')}] invalid call: {call.error}"
+        call.state = "invalid"
 
 
 def extras(reply: Reply) -> dict[str, Any]:

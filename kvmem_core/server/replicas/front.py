@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+import json
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from fastapi import Request, Response
@@ -10,15 +11,18 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from kvmem_core import wire
 from kvmem_core.errors import EngineClosedError, KVMemError
 from kvmem_core.server import bodies
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import SAFETY_HEADERS
 from kvmem_core.server.failures import RefusedError
 from kvmem_core.server.framing import framing_of
+from kvmem_core.server.protocols.responses.request import ResponseRequest
+from kvmem_core.server.protocols.responses.routes import RECORDS_IN_SCOPE, RECORDS_PATH
 from kvmem_core.server.replicas.affinity import routing_key
 from kvmem_core.server.replicas.merge import FOR_EVERY_REPLICA, merged
-from kvmem_core.server.replicas.relay import Call, Replicas
+from kvmem_core.server.replicas.relay import Call, Replicas, collect
 from kvmem_core.server.responses import as_error, last_words
 
 MAX_IMPORT_BYTES = 2 << 30  # it passes through memory
@@ -46,7 +50,8 @@ class Front:
         self._access.check_site(headers)
         path = scope["path"].removeprefix(scope["root_path"])
         route = f"{request.method} {path}"
-        if request.method != "POST" and route not in FOR_EVERY_REPLICA:
+        stored = request.method in ("GET", "DELETE") and path.startswith("/v1/responses/")
+        if request.method != "POST" and route not in FOR_EVERY_REPLICA and not stored:
             patience = _HEALTH_SECONDS if path == "/health" else None
             return _Relayed(self._replicas.one("", Call.of(scope)), patience)
         # The replica checks the key too. Here it keeps a stranger's body from being read.
@@ -54,11 +59,46 @@ class Front:
         upload = path == "/v1/agents/import"
         limit = MAX_IMPORT_BYTES if upload else bodies.MAX_BODY_BYTES
         call = Call.of(scope, [piece async for piece in bodies.pieces(request, limit)])
-        if route in FOR_EVERY_REPLICA:
-            return await asyncio.to_thread(merged, route, await self._replicas.every(call))
+        if stored or route in FOR_EVERY_REPLICA:
+            answers = await self._replicas.every(call)
+            if stored and request.method == "GET":  # whoever has it is enough
+                answers = [a for a in answers if a and a.status == 200] or answers
+            return await asyncio.to_thread(merged, route, answers)
         fields = request.query_params if upload else await _fields(call)
-        key = routing_key(path, fields, headers.get("x-session-id"), namespace)
+        records = await self._records(call, fields) if path.startswith("/v1/responses") else {}
+        call.scope[RECORDS_IN_SCOPE] = records
+        session = headers.get("x-session-id")
+        key = await asyncio.to_thread(routing_key, path, fields, session, namespace, records)
+        if path == "/v1/agents/fork":
+            return await self._fork(route, key, call)
         return _Relayed(self._replicas.one(key, call))
+
+    async def _records(self, call: Call, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Gather the stored responses that a request refers to.
+
+        Each stays on the replica that wrote it, while its agent may move.
+        """
+        try:
+            keys = (await asyncio.to_thread(ResponseRequest.parse, fields)).record_keys()
+        except RefusedError:  # a replica says why
+            return {}
+        if not keys:
+            return {}
+        scope = call.scope | {"path": call.scope["root_path"] + RECORDS_PATH}
+        body = wire.dumps({"keys": keys, "namespace": fields.get("namespace")})
+        answers = await self._replicas.every(Call(scope, [body]))
+        found: dict[str, Any] = {}
+        for answer in answers:
+            if answer and answer.status == 200:
+                found |= await asyncio.to_thread(json.loads, answer.body)
+        if len(found) < len(keys) and not all(a and a.status < 500 for a in answers):
+            raise EngineClosedError("a replica that may hold the response did not answer")
+        return found
+
+    async def _fork(self, route: str, key: str, call: Call) -> Response:
+        """A fork lies beside its original, which need not be where its own id leads."""
+        answer = await collect(self._replicas.one(key, call), "")
+        return merged(route, [answer] if answer.status != 404 else await self._replicas.every(call))
 
 
 class _Relayed(Response):

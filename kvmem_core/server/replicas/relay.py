@@ -80,7 +80,8 @@ async def stream(app: ASGIApp, call: Call) -> AsyncGenerator[list[Message], None
         await asyncio.shield(task)
 
 
-async def answer(app: ASGIApp, call: Call, replica: str) -> Answer:
-    async with contextlib.aclosing(stream(app, call)) as batches:
+async def collect(batches: AsyncGenerator[list[Message], None], replica: str) -> Answer:
+    """Read a whole answer."""
+    async with contextlib.aclosing(batches):
         start, *rest = [message async for batch in batches for message in batch]
     return Answer(replica, start["status"], b"".join(message["body"] for message in rest))

@@ -1,16 +1,21 @@
 """A Chat Completions request, as the engine's arguments."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from kvmem_core.server.failures import RefusedError, unsupported
-from kvmem_core.server.protocols.fields import Arguments, Body, Fields, MaxTokens, Stop, agent_id
-from kvmem_core.validation import must_be
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-TopLogprobs = Annotated[int, Field(ge=0, le=20), must_be("a whole number between 0 and 20")]
+from kvmem_core.server.protocols.fields import (
+    Arguments,
+    Body,
+    Effort,
+    Fields,
+    MaxTokens,
+    Stop,
+    TopLogprobs,
+    agent_id,
+)
 
 
 class _StreamOptions(Fields):
