@@ -1,5 +1,6 @@
 """Messages to tokens and tokens to replies, for one model."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable
@@ -13,8 +14,8 @@ from kvmem_core.chat.prompt.messages import call_entry, clean_messages
 from kvmem_core.chat.prompt.normalizer import Normalizer
 from kvmem_core.chat.prompt.prompt import History, Prompt
 from kvmem_core.chat.prompt.renderer import Renderer
+from kvmem_core.chat.reply.expectation import Expectation, Phase
 from kvmem_core.chat.reply.parser import ReplyParser
-from kvmem_core.chat.reply.scanner import Expectation, Phase
 from kvmem_core.chat.spec import OutputSpec
 from kvmem_core.chat.template.jinja import PLAIN_STOP, Template, say
 from kvmem_core.chat.template.markup import Markup
@@ -35,16 +36,22 @@ class ChatFormat:
         self._vocabulary = Vocabulary(tokenizer, self._template.source)
         self._encoder = Encoder(tokenizer, self._vocabulary)
         self._markup = markup = Markup(tokenizer, self._template, self._vocabulary)
-        self._normalizer = Normalizer(
-            markup, self._template.capabilities, markup.native, self._encoder.escape
-        )
+        capabilities, escape = self._template.capabilities, self._encoder.escape
+        self._normalizer = Normalizer(markup, capabilities, markup.tools, escape)
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
+        self._reported: set[tuple[str, ...]] = {()}
+        if self._template.plain:
+            log.warning("the model has no usable chat template, so a plain built-in one is used")
 
     @property
     def builtin_parts(self) -> tuple[str, ...]:
         """Which of "tools", "calls" and "results" the template lacks, so that kvmem writes them."""
-        return () if self._markup.native else ("tools", "calls", "results")
+        return self._markup.tools.builtin_parts
+
+    def ignore_eos(self) -> None:
+        """Let no token end a turn, so that a benchmark's replies all run to `max_tokens`."""
+        self._markup.end_tokens = frozenset()
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes, which may be part of a character. Empty for a padding id."""
@@ -68,15 +75,24 @@ class ChatFormat:
         return with_tokens(tokens)
 
     def constraint(self, prompt: Prompt) -> Constraint | None:
-        spec = prompt.expectation.spec
-        if not spec.tools and spec.schema is None:
+        """Return what limits the reply's tokens, or None if nothing can."""
+        expectation, markup = prompt.expectation, self._markup
+        spec, channels, compiler = expectation.spec, markup.channels, None
+        reasons = markup.thinks or channels or prompt.options.reasoning_budget is not None
+        if spec.tools or spec.schema is not None:
+            with self._compiler_lock:
+                compiler = self._compiler or Compiler(markup, self._encoder, self._width)
+                self._compiler = compiler
+        elif not reasons or expectation.phase == "text":
             return None
-        with self._compiler_lock:
-            if self._compiler is None:
-                self._compiler = Compiler(self._markup, self._encoder, self._width)
-        return Constraint(prompt.expectation, self._compiler, prompt.options.max_tokens)
+        closer = markup.think_close
+        if channels:
+            closer = channels.end + ("" if spec.callable else channels.restart + channels.answer)
+        closing = self._encoder.encode_marked(closer)
+        return Constraint(expectation, prompt.options, compiler, closing, self._width)
 
     def parser(self, prompt: Prompt) -> ReplyParser:
+        """Return a parser for the reply's tokens."""
         plain = self._template.plain
         # The space that starts a reply is the template's, or SentencePiece's mark of a word.
         spaced = plain or self._vocabulary.space == "▁"
@@ -87,7 +103,7 @@ class ChatFormat:
         )
 
     def history(self, prompt: Prompt, parser: ReplyParser) -> History | None:
-        """None if the template refuses the longer conversation."""
+        """Foresee the next prompt. None if the template refuses the longer conversation."""
         messages, reply = list(prompt.messages), say("assistant", parser.text)
         if prompt.expectation.prefilled:
             begun = messages.pop()
@@ -97,11 +113,21 @@ class ChatFormat:
             reply["tool_calls"] = [call_entry(c.id, c.name, dumps(c.arguments)) for c in calls]
         messages.append(reply)
         try:
+            if parser.reasoning and self._reasoning_returns(prompt, parser):
+                reply["reasoning_content"] = parser.reasoning
             tokens = prompt.renderer.prefix(messages, "tool" if parser.tool_calls else "user")
         except InvalidRequestError as error:
             log.debug("the reply cannot be rendered as history: %s", error)
             return None
         return History(tokens, messages)
+
+    def _reasoning_returns(self, prompt: Prompt, parser: ReplyParser) -> bool:
+        """Whether the next prompt will show this reasoning. Some clients never send any back."""
+        earlier = [message for message in prompt.messages if message["role"] == "assistant"]
+        dropped = earlier and not any("reasoning_content" in message for message in earlier)
+        if not self._markup.reasoning_field or (dropped and "tool_calls" in earlier[-1]):
+            return False
+        return bool(parser.tool_calls) or (not dropped and prompt.renderer.keeps_old_reasoning())
 
     def _rendered(
         self, messages: Messages, options: Options
@@ -115,15 +141,14 @@ class ChatFormat:
         prefilled = last["role"] == "assistant" and "tool_calls" not in last and not spec.forced
         continues = prefilled and bool(last["content"])
         shown = clean[:-1] if prefilled and not continues and len(clean) > 1 else clean
-        renderer, text = self._render(shown, spec, options.reasoning, continues)
+        renderer, text = self._render(shown, spec, options, continues)
         phase: Phase = "text"
         if not continues:
             text, phase = self._open_turn(text, options.reasoning)
-        native = renderer.normalizer.native
         expectation = Expectation(
             self._markup,
             spec,
-            native.syntax if native else self._markup.builtin,
+            renderer.normalizer.tool_format.syntax,
             phase,
             may_think=options.reasoning is not False and not self._has_thought(text),
             prefilled=prefilled,
@@ -133,19 +158,28 @@ class ChatFormat:
         )
 
     def _render(
-        self, messages: list[Json], spec: OutputSpec, reasoning: bool | None, continues: bool
+        self, messages: list[Json], spec: OutputSpec, options: Options, continues: bool
     ) -> tuple[Renderer, str]:
         if spec.hint and not continues:
             messages = _with_hint(messages, spec.hint)
+        given = self._encoder.escape(options.template_args or {})
+        variables = self._template.variables(options, given)
         usual = Renderer(
-            self._template, self._markup, self._encoder, self._normalizer, spec.tools, reasoning
+            self._template, self._markup, self._encoder, self._normalizer, spec.tools, variables
         )
         refusals = []
-        for renderer in (usual, *usual.fallbacks()):
+        for renderer in itertools.chain([usual], usual.fallbacks()):
             try:
-                return renderer, (renderer.continuation if continues else renderer.text)(messages)
+                text = (renderer.continuation if continues else renderer.text)(messages)
             except InvalidRequestError as refusal:
                 refusals.append(refusal)
+                continue
+            parts = renderer.normalizer.tool_format.builtin_parts
+            if spec.tools and parts not in self._reported:
+                self._reported.add(parts)
+                cause = refusals[0] if refusals else "the model's chat template lacks them"
+                log.warning("the built-in format is used for: %s (%s)", ", ".join(parts), cause)
+            return renderer, text
         raise refusals[0]
 
     def _open_turn(self, text: str, reasoning: bool | None) -> tuple[str, Phase]:
@@ -174,10 +208,14 @@ def _with_hint(messages: list[Json], hint: str) -> list[Json]:
 
 
 def _detached(options: Options, spec: OutputSpec, copier: Copier) -> Options:
-    """Frameworks go on changing the objects that they passed."""
+    """Copy the options, since frameworks go on changing the objects that they passed."""
+    arguments = copier.data(options.template_args, "template_args")
+    switch = (arguments or {}).get("enable_thinking")
     return replace(
         options,
         tools=spec.tools or None,
         tool_choice=copier.data(options.tool_choice, "tool_choice"),
         response_format=copier.data(options.response_format, "response_format"),
+        template_args=arguments,
+        reasoning=switch if isinstance(switch, bool) else options.reasoning,
     )

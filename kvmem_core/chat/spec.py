@@ -1,18 +1,77 @@
-"""What a request asks of the reply: its tools, tool_choice and response_format, checked."""
+"""Validates what a request asks of the reply: its tools, tool_choice and response_format."""
 
+import functools
+import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, StrictStr
 
 from kvmem_core import limits
-from kvmem_core.chat.schema import check_references
-from kvmem_core.chat.values import Copier, Json, describe, dumps, mapping, sequence
+from kvmem_core.chat.schema.normal import Schema
+from kvmem_core.chat.values import Copier, Json, describe, dumps
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.options import Options
+from kvmem_core.validation import must_be, validate
 
-# Call formats write names without quoting, so a name must not hold their punctuation.
-_TOOL_NAME = re.compile(rf"[\w./:-]{{1,{limits.MAX_NAME_CHARS}}}")
 _ANY_OBJECT = {"type": "object"}
+_CACHED_SCHEMA_CHARS = 20_000
+
+
+def _tool_name(name: str) -> str:
+    """Call formats write names without quoting, so a name must not hold their punctuation."""
+    if not re.fullmatch(rf"[\w./:-]{{1,{limits.MAX_NAME_CHARS}}}", name):
+        raise ValueError(
+            f"must be 1 to {limits.MAX_NAME_CHARS} letters, digits or _ - . : /, "
+            f"not {describe(name)}"
+        )
+    return name
+
+
+def _of_an_object(schema: Json) -> Json:
+    if schema.get("type", "object") != "object":
+        raise ValueError("must be a schema of type 'object'")
+    return schema
+
+
+class _Function(BaseModel):
+    name: Annotated[StrictStr, AfterValidator(_tool_name)]
+    description: StrictStr | None = None
+    parameters: Annotated[Json, AfterValidator(_of_an_object)] | None = None
+
+
+class _Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Annotated[_Function, Field(validate_default=True)] = None  # type: ignore[assignment]
+
+
+class _Allowed(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Tool]
+
+
+class _AllowedChoice(BaseModel):
+    allowed_tools: _Allowed
+
+
+class _NamedChoice(BaseModel):
+    function: _Function
+
+
+_Mode = Annotated[
+    Literal["auto", "none", "required"],
+    must_be("'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"),
+]
+
+
+class _Format(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Any = None
+
+
+class _JsonSchema(BaseModel):
+    body: Json = Field(alias="schema")
 
 
 @dataclass(frozen=True)
@@ -20,117 +79,99 @@ class OutputSpec:
     """`tools` are all shown to the model. `callable` maps those it may call to their schemas."""
 
     tools: list[Json]
-    callable: dict[str, Json]
+    callable: dict[str, Schema]
     required: bool
     parallel: bool
-    schema: Json | None
+    schema: Schema | None
 
     @classmethod
     def parse(cls, options: Options, copier: Copier) -> "OutputSpec":
+        """Raises InvalidRequestError that names the cause."""
         tools = _tools(options.tools, copier)
-        declared = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-        mode, name = _choice(options.tool_choice)
-        if name is not None and name not in declared:
-            known = ", ".join(declared) or "none"
-            raise InvalidRequestError(f"tool_choice names {describe(name)}; the tools are: {known}")
-        if mode == "required" and not tools:
+        mode, names, single = _choice(options.tool_choice)
+        if unknown := [name for name in names or () if name not in tools]:
+            known = ", ".join(tools) or "none"
+            raise InvalidRequestError(f"tool_choice names {unknown[0]!r}; the tools are: {known}")
+        schemas = {
+            name: _parsed(tools[name]["parameters"], f"the parameters of tool {name!r}")
+            for name in (tools if names is None else names)
+        }
+        if mode == "required" and not schemas:
             raise InvalidRequestError("tool_choice is 'required', but there are no tools")
         schema = _schema(options.response_format, copier)
         return cls(
-            tools,
-            {} if mode == "none" else declared if name is None else {name: declared[name]},
+            [{"type": "function", "function": function} for function in tools.values()],
+            {} if mode == "none" else schemas,
             required=mode == "required",
-            parallel=options.parallel_tool_calls and name is None,
+            parallel=options.parallel_tool_calls and not single,
             schema=None if mode == "required" else schema,
         )
 
     @property
     def forced(self) -> bool:
-        """No free text may stand as the answer."""
+        """Whether free text is barred as the answer."""
         return self.required or self.schema is not None
 
     @property
     def hint(self) -> str:
-        """A mask alone makes a model write valid nonsense: it must also be told what is wanted."""
+        """What the model is told. Under a mask alone, it writes valid nonsense."""
         if self.schema is None:
-            return "Answer without calling a tool." if self.tools and not self.callable else ""
+            if self.tools and not self.callable:
+                return "Answer without calling a tool."
+            if not self.required and len(self.callable) < len(self.tools):
+                return f"Call no tools but these: {', '.join(self.callable)}."
+            return ""
         lead = "When you have what you need, answer" if self.callable else "Answer"
-        if self.schema == _ANY_OBJECT:
+        if self.schema.given == _ANY_OBJECT:
             return f"{lead} with one JSON object."
-        return f"{lead} with JSON that follows this schema: {dumps(self.schema)}"
+        return f"{lead} with JSON that follows this schema: {dumps(self.schema.given)}"
 
 
-def _tools(value: Any, copier: Copier) -> list[Json]:
-    given = [] if value is None else sequence(value, "tools")
-    if len(given) > limits.MAX_TOOLS:
+def _tools(value: Any, copier: Copier) -> dict[str, Json]:
+    if isinstance(value, list | tuple) and len(value) > limits.MAX_TOOLS:
         raise InvalidRequestError(f"there are more than {limits.MAX_TOOLS} tools")
-    tools: dict[str, Json] = {}
-    for at, tool in enumerate(given):
-        kind = copier.text(
-            mapping(tool, f"tools[{at}]").get("type", "function"), f"tools[{at}].type"
-        )
-        if kind != "function":
-            raise InvalidRequestError(f"tools[{at}].type must be 'function', not {describe(kind)}")
-        function = _function(tool.get("function"), f"tools[{at}].function", copier)
-        if function["name"] in tools:
-            raise InvalidRequestError(f"two tools are named {function['name']!r}")
-        tools[function["name"]] = {"type": "function", "function": function}
-    return list(tools.values())
+    functions: dict[str, Json] = {}
+    for at, tool in enumerate([] if value is None else validate(list[_Tool], value, "tools")):
+        function, where = tool.function, f"tools[{at}].function.parameters"
+        if function.name in functions:
+            raise InvalidRequestError(f"two tools are named {function.name!r}")
+        functions[function.name] = {
+            "name": function.name,
+            "description": copier.data(function.description or "", where),
+            "parameters": copier.data(function.parameters, where)
+            or {"type": "object", "properties": {}},
+        }
+    return functions
 
 
-def _function(value: Any, where: str, copier: Copier) -> Json:
-    function = mapping(value, where)
-    name = copier.text(function.get("name"), f"{where}.name")
-    if not _TOOL_NAME.fullmatch(name):
-        raise InvalidRequestError(
-            f"{where}.name must be 1 to {limits.MAX_NAME_CHARS} letters, digits or _ - . : /, "
-            f"not {describe(name)}"
-        )
-    description, given = function.get("description"), function.get("parameters")
-    parameters = {} if given is None else _schema_object(given, f"{where}.parameters", copier)
-    if parameters.get("type", "object") != "object":
-        raise InvalidRequestError(f"{where}.parameters must be a schema of type 'object'")
-    return {
-        "name": name,
-        "description": ""
-        if description is None
-        else copier.text(description, f"{where}.description"),
-        "parameters": parameters or {"type": "object", "properties": {}},
-    }
+def _choice(choice: Any) -> tuple[str, list[str] | None, bool]:
+    """Return the mode, the names that it is limited to, and whether it asks for just one call."""
+    if choice is None or isinstance(choice, str):
+        return validate(_Mode, "auto" if choice is None else choice, "tool_choice"), None, False
+    if isinstance(choice, dict) and "allowed_tools" in choice:
+        allowed = validate(_AllowedChoice, choice, "tool_choice").allowed_tools
+        return allowed.mode, [tool.function.name for tool in allowed.tools], False
+    return "required", [validate(_NamedChoice, choice, "tool_choice").function.name], True
 
 
-def _choice(choice: Any) -> tuple[str, str | None]:
-    if choice is None:
-        return "auto", None
-    if isinstance(choice, str):
-        if choice not in ("auto", "none", "required"):
-            raise InvalidRequestError(
-                "tool_choice must be 'auto', 'none', 'required' or "
-                f"{{'type': 'function', 'function': {{'name': ...}}}}, not {describe(choice)}"
-            )
-        return choice, None
-    function = mapping(mapping(choice, "tool_choice").get("function"), "tool_choice.function")
-    return "required", Copier().text(function.get("name"), "tool_choice.function.name")
-
-
-def _schema(value: Any, copier: Copier) -> Json | None:
-    if value is None:
+def _schema(value: Any, copier: Copier) -> Schema | None:
+    wanted = validate(_Format, {"type": "text"} if value is None else value, "response_format")
+    if wanted.type == "text":
         return None
-    kind = copier.text(mapping(value, "response_format").get("type"), "response_format.type")
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return dict(_ANY_OBJECT)
-    if kind != "json_schema":
-        raise InvalidRequestError(
-            f"response_format.type must be text, json_object or json_schema, not {describe(kind)}"
-        )
-    where = "response_format.json_schema"
-    schema = mapping(value.get("json_schema"), where).get("schema")
-    return _schema_object(schema, f"{where}.schema", copier)
+    schema = _ANY_OBJECT
+    if wanted.type == "json_schema":
+        where = "response_format.json_schema"
+        given = validate(_JsonSchema, wanted.json_schema, where).body
+        schema = copier.data(given, f"{where}.schema")
+    return _parsed(schema, "the schema in response_format")
 
 
-def _schema_object(value: Any, where: str, copier: Copier) -> Json:
-    schema = copier.data(mapping(value, where), where)
-    check_references(schema, where)
-    return schema
+def _parsed(schema: Json, what: str) -> Schema:
+    """An agent sends the same schemas on every turn, so those of a usual size are cached."""
+    text = dumps(schema)
+    return _cached(text, what) if len(text) < _CACHED_SCHEMA_CHARS else Schema.parse(schema, what)
+
+
+@functools.lru_cache(1024)
+def _cached(text: str, what: str) -> Schema:
+    return Schema.parse(json.loads(text), what)

@@ -16,25 +16,19 @@ _MAX_INTEGER_BITS = 4096  # Python refuses to print integers not much longer tha
 
 
 class Copier:
-    """Copies the values of one request into plain types, within one allowance of characters."""
+    """Copies the values of one request into plain types, within one allowance of characters.
+
+    A lone surrogate, as left by text that was cut inside an emoji, becomes U+FFFD.
+    """
 
     def __init__(self) -> None:
         self._room = limits.MAX_PROMPT_CHARS
 
-    def text(self, value: Any, where: str) -> str:
-        if not isinstance(value, str):
-            raise InvalidRequestError(f"{where} must be a string, not {describe(value)}")
-        self._spend(len(value))
-        try:
-            str.encode(value)  # much faster than a search
-        except UnicodeEncodeError:
-            cause = f"{where} is not valid Unicode: it has a lone surrogate"
-            raise InvalidRequestError(cause) from None
-        return str.__str__(value)
-
     def data(self, value: Any, where: str, depth: int = 0) -> Any:
+        """Return a copy. Raises InvalidRequestError, which names `where`, unless it is JSON."""
         if isinstance(value, str):
-            return self.text(value, where)
+            self._spend(len(value))
+            return _well_formed(str.__str__(value))
         self._spend(8)
         if value is None or isinstance(value, bool):
             return value
@@ -47,8 +41,10 @@ class Copier:
         if depth >= limits.MAX_JSON_DEPTH:
             raise InvalidRequestError(f"{where} is nested more than {limits.MAX_JSON_DEPTH} deep")
         if isinstance(value, Mapping):
+            if odd := [key for key in value if not isinstance(key, str)]:
+                raise InvalidRequestError(f"a key in {where} is {describe(odd[0])}, not a string")
             return {
-                self.text(key, f"a key in {where}"): self.data(item, where, depth + 1)
+                self.data(key, where): self.data(item, where, depth + 1)
                 for key, item in value.items()
             }
         return [self.data(item, where, depth + 1) for item in value]
@@ -57,9 +53,26 @@ class Copier:
         self._room -= characters
         if self._room < 0:
             raise ContextLengthError(
-                f"context length exceeded: the request has more than "
+                f"context length exceeded: the prompt is too long, with more than "
                 f"{limits.MAX_PROMPT_CHARS} characters"
             )
+
+
+def _well_formed(text: str) -> str:
+    try:
+        text.encode()  # much faster than a search
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def hashable(value: Any) -> Any:
+    """Return a key that is equal for equal JSON values: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((key, hashable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return "array", tuple(map(hashable, value))
+    return isinstance(value, bool), value
 
 
 def describe(value: Any) -> str:
@@ -69,18 +82,6 @@ def describe(value: Any) -> str:
     if value is None or isinstance(value, bool | float):
         return repr(value)
     return f"a value of type {type(value).__name__}"
-
-
-def mapping(value: Any, where: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise InvalidRequestError(f"{where} must be an object, not {describe(value)}")
-    return value
-
-
-def sequence(value: Any, where: str) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        raise InvalidRequestError(f"{where} must be a list, not {describe(value)}")
-    return list(value)
 
 
 def dumps(value: Any) -> str:

@@ -27,33 +27,43 @@ class Generation:
 
     @property
     def over(self) -> bool:
-        return self.parser.done or self.count >= self.max_tokens
+        looping = bool(self.constraint and self.constraint.looping)
+        return self.parser.done or self.count >= self.max_tokens or looping
 
     def accept(self, sample: "Sample") -> Chunk | None:
+        """Add a sampled token, and return what it adds to the stream."""
         if not sample.finite:
             raise FloatingPointError("the model's logits are not finite")
         self.count += 1
-        if sample.logprob:
-            self.logprobs.append(sample.logprob)
+        if logprob := sample.logprob:
+            piece = self.prompt.expectation.markup.vocabulary.piece
+            pieces = {token: piece(token) for token in (logprob.token_id, *logprob.top)}
+            self.logprobs.append(dataclasses.replace(logprob, pieces=pieces))
         if self.constraint:
             self.constraint.accept(sample.token)
         return self.parser.feed(sample.token)
 
     def last_chunk(self, reply: Reply) -> Chunk:
         """Finish parsing, and fill in what was generated. `reply` has the rest."""
-        parser = self.parser
+        parser, options = self.parser, self.prompt.options
         ended = parser.done
         rest = parser.finish() or Chunk()
         reason: FinishReason = "tool_calls" if parser.tool_calls else "stop"
-        wants_logprobs = self.sampler.options.top_logprobs is not None
+        schema_error = parser.schema_error() if ended else ""
+        usage = dataclasses.replace(
+            reply.usage, completion_tokens=self.count, reasoning_tokens=parser.reasoning_tokens
+        )
+        wants_logprobs = options.top_logprobs is not None
         reply = dataclasses.replace(
             reply,
             text=parser.text,
             reasoning=parser.reasoning,
             tool_calls=list(parser.tool_calls),
             invalid_tool_calls=list(parser.invalid_tool_calls),
-            finish_reason=reason if ended else "length",
-            usage=dataclasses.replace(reply.usage, completion_tokens=self.count),
+            finish_reason=reason if ended and not schema_error else "length",
+            schema_error=schema_error,
+            stop_string=parser.stop_string if parser.stop_string in options.stop else None,
+            usage=usage,
             logprobs=self.logprobs if wants_logprobs else None,
         )
         return dataclasses.replace(rest, reply=reply)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import pytest
 from mlx_lm.tokenizer_utils import TokenizerWrapper, _infer_tool_parser
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerFast
@@ -22,7 +23,7 @@ TEMPLATES = Path(importlib.util.find_spec("trl").submodule_search_locations[0]) 
 
 _CONTROL = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>"
-    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
+    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value|seed:\w+)>"
 )
 _ENDS = {
     "llama": ("<|begin_of_text|>", "<|eot_id|>"),
@@ -42,6 +43,28 @@ NATIVE = [
 ]
 BUILT_IN = ["smollm2", "gemma3", "mistral", "deepseekv3", "phi3", "phi4_mini", "none"]
 FAMILIES = NATIVE + BUILT_IN
+
+
+_TURNS = (
+    "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n"
+    "{{ m.content }}CALLS<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Shaped like templates that trl lacks: SmolLM3's, which writes no calls, and Seed-OSS's.
+OWN = {
+    "none": None,
+    "describing": "{% if tools %}<|im_start|>system\n{{ tools | tojson }}\nCall within "
+    "<tool_call></tool_call>. Reason within <think></think>.<|im_end|>\n{% endif %}"
+    + _TURNS.replace("CALLS", ""),
+    "seed": "{% if tools %}{{ tools | tojson }}{% endif %}{# <seed:think></seed:think> #}"
+    + _TURNS.replace(
+        "CALLS",
+        "{% for c in m.tool_calls or [] %}<seed:tool_call>\n<function={{ c.function.name }}>\n"
+        "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>"
+        "{{ v if v is string else v | tojson }}</parameter>\n{% endfor %}</function>\n"
+        "</seed:tool_call>{% endfor %}",
+    ),
+}
 
 
 @dataclass
@@ -70,7 +93,20 @@ class Family:
         assert "".join(chunk.text for chunk in chunks) == parser.text
         assert "".join(chunk.reasoning for chunk in chunks) == parser.reasoning
         assert [call for chunk in chunks for call in chunk.tool_calls] == parser.tool_calls
+        check_deltas(parser, chunks)
         return parser
+
+
+def check_deltas(parser, chunks):
+    """The pieces of a valid call join to its arguments, and those of any other to no JSON."""
+    joined = {}
+    for delta in (delta for chunk in chunks for delta in chunk.tool_call_deltas):
+        joined[delta.id] = joined.get(delta.id, "") + delta.arguments
+    for call in parser.tool_calls:
+        assert json.loads(joined.pop(call.id)) == call.arguments
+    for text in joined.values():
+        with pytest.raises((ValueError, RecursionError)):
+            json.loads(text)
 
 
 @cache
@@ -100,11 +136,13 @@ def wrap(backend, source, **tokens):
 
 @cache
 def family(name):
-    source = None if name == "none" else (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+    source = OWN[name] if name in OWN else (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
     bos, eos = next((v for k, v in _ENDS.items() if name.startswith(k)), (None, "<|im_end|>"))
     controls = set(_CONTROL.findall(source or ""))
     if name.startswith("phi"):
         controls |= {"<|system|>", "<|user|>", "<|assistant|>"}
+    if name == "lfm2":
+        controls |= {"<|tool_call_start|>", "<|tool_call_end|>"}
     if name == "gptoss":
         controls.add("<|constrain|>")
     backend = Tokenizer.from_str(_vocabulary())

@@ -38,9 +38,6 @@ MESSAGES = {
     "content must be a string": [user(7)],
     r"content\[0\] is a block of type 'image_url'": [user([{"type": "image_url"}])],
     "input_audio": [user([{"type": "input_audio"}])],
-    "content is not valid Unicode": [user("\ud800")],
-    "name is not valid Unicode": [user("?", name="\udfff")],
-    "arguments is not valid Unicode": [assistant("", ("a", "t", '{"a": "\\ud800"}'))],
     "nested too deep": [assistant("", ("a", "t", '{"a":' * 100_000))],
     "nested more than": [assistant("", ("a", "t", nested(5000)))],
     "JSON cannot hold": [assistant("", ("a", "t", {"a": {1}}))],
@@ -68,20 +65,8 @@ OPTIONS = {
     "only references that start with #": {"response_format": schema_format({"$ref": "other.json"})},
     "tool 't' cannot be compiled": {"tools": [tool("t", a={"type": "nonsense"})]},
     "cannot be compiled.*missing": {"response_format": schema_format({"$ref": "#/missing"})},
-    "cannot be compiled.*uniqueItems": {"response_format": schema_format({"uniqueItems": True})},
     "cannot be compiled.*(?i:unsatisfiable)": {
         "response_format": schema_format({"type": "integer", "minimum": 2, "maximum": 1})
-    },
-    "cannot be compiled.*look-around": {"response_format": schema_format({"pattern": "(?!a)"})},
-    "cannot be compiled.*minProperties": {"response_format": schema_format({"minProperties": 2})},
-    "cannot be compiled.*oneOf": {
-        "response_format": schema_format(
-            {
-                "oneOf": [
-                    {"type": "object", "properties": {key: {}}, "required": [key]} for key in "ab"
-                ]
-            }
-        )
     },
 }
 

@@ -5,7 +5,6 @@ import pathlib
 import random
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 
@@ -19,6 +18,7 @@ from tests.chat.families import (
     tool,
     user,
 )
+from tests.chat.run import Run
 
 ASK = [user("?")]
 PERSON = {
@@ -47,66 +47,6 @@ BOOKED = {
 }
 SYNTAXES = [name for name in FAMILIES if name not in ("qwen2_5", "llama3_2", "phi4_mini", "none")]
 SYNTAXES += ["muse_spark", "olmo3_instruct"]
-
-
-class Run:
-    """A constraint and a parser, fed as the engine feeds them."""
-
-    def __init__(self, name, **options):
-        self.model = family(name)
-        self.prompt = self.model.prompt(ASK, **options)
-        self.constraint = self.model.format.constraint(self.prompt)
-        self.parser = self.model.format.parser(self.prompt)
-        self.pieces = self.model.format._vocabulary.pieces()
-
-    def allowed(self):
-        mask = self.constraint.mask()
-        return np.arange(len(self.pieces)) if mask is None else np.flatnonzero(mask)
-
-    def take(self, token):
-        self.constraint.accept(int(token))
-        self.parser.feed(int(token))
-
-    def write(self, text):
-        """Spells the text in the longest tokens allowed. Returns the part that was refused."""
-        rest = text.encode()
-        while rest:
-            fitting = [
-                t for t in self.allowed() if self.pieces[t] and rest.startswith(self.pieces[t])
-            ]
-            if not fitting:
-                break
-            token = max(fitting, key=lambda token: len(self.pieces[token]))
-            self.take(token)
-            rest = rest[len(self.pieces[token]) :]
-        return rest.decode()
-
-    def may_end(self):
-        return self.model.tokenizer.eos_token_id in self.allowed()
-
-    def must_end(self):
-        texts = {
-            self.pieces[t] for t in self.allowed() if t not in self.model.format._markup.end_tokens
-        }
-        return self.may_end() and texts <= {b"\n"}
-
-    def end(self):
-        assert self.may_end()
-        self.take(self.model.tokenizer.eos_token_id)
-        self.parser.finish()
-        return self.parser
-
-    def wander(self, rng):
-        """Random allowed tokens, with a taste for those that close something."""
-        closers = [t for t, p in enumerate(self.pieces) if p[:1] in b'"]},<' or p.startswith(b"[T")]
-        for _ in range(1500):
-            allowed = self.allowed()
-            if self.parser.done:
-                self.parser.finish()
-                return self.parser
-            closing = np.intersect1d(allowed, closers)
-            self.take(rng.choice(closing if len(closing) and rng.random() < 0.7 else allowed))
-        raise AssertionError("the reply never ended")
 
 
 def as_the_template_writes(name, calls):
@@ -181,7 +121,8 @@ def test_whatever_is_sampled_under_a_schema_validates(schema):
 
 
 def test_a_plain_request_has_no_constraint():
-    assert Run("qwen3").constraint is None
+    assert Run("qwen2_5").constraint is None
+    assert Run("qwen3").constraint.mask() is None
 
 
 def test_prose_is_free_until_a_call_begins():
@@ -270,16 +211,16 @@ def test_tools_and_a_schema_allow_a_call_or_the_json_and_nothing_else(name):
 @pytest.mark.parametrize(
     ("schema", "text", "refused"),
     [
-        ({"type": "integer"}, "1" * 25, "1" * 5),
-        ({"type": "number"}, "0." + "3" * 20, "3" * 5),
-        ({"type": "number"}, "1e999", "9"),
+        ({"type": "integer"}, "1" * 25, ""),
+        ({"type": "number"}, "0." + "3" * 20, ""),
+        ({"type": "number"}, "1e-300", ""),
         ({"type": "string"}, '"' + "1" * 40 + '"', ""),
         ({"type": "array"}, "[1,   2]", "  2]"),
         (PERSON, '{"name": "A", "age": 3, "x": 1}', ', "x": 1}'),
         (PERSON | {"additionalProperties": True}, '{"name": "A", "age": 3, "x": 1}', ""),
     ],
 )
-def test_digits_whitespace_and_invented_keys_cannot_run_away(schema, text, refused):
+def test_whitespace_and_invented_keys_cannot_run_away_and_numbers_stay_whole(schema, text, refused):
     assert Run("smollm2", response_format=schema_format(schema)).write(text) == refused
 
 
@@ -304,13 +245,16 @@ def test_the_mask_is_as_wide_as_the_logits_and_bars_their_padding():
     [
         ({"type": "object"}, '{"a": [', '"same thing", '),
         (PERSON, '{"name": "', "so on and "),
-        ({"properties": {"n": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}}, "", '{"n": '),
     ],
 )
-def test_a_loop_is_wound_up_before_the_token_limit(schema, start, loop):
-    run = Run("smollm2", response_format=schema_format(schema), max_tokens=200)
-    assert run.write(start + loop * 100)
-    jsonschema.validate(json.loads(run.wander(random.Random(0)).text), schema)
+def test_a_loop_is_never_closed_for_the_model_and_ends_only_without_a_limit(schema, start, loop):
+    for limit in (None, 200):
+        run = Run("smollm2", response_format=schema_format(schema), max_tokens=limit)
+        tokens = run.model.encode(start + loop * 900)
+        for at, token in enumerate(tokens):
+            assert at % 50 or token in run.allowed()
+            run.take(token)
+        assert run.constraint.looping == (limit is None)
 
 
 def test_neither_a_repeat_with_room_nor_a_list_that_is_just_long_is_wound_up():

@@ -281,9 +281,17 @@ def test_a_model_without_a_template_gets_a_plain_one():
     assert (parser.text, parser.done) == ("Hello.", True)
 
 
-def test_a_schema_that_the_template_chokes_on_falls_back_to_the_built_in_format():
+def test_an_integer_enum_with_a_default_keeps_harmony():
     tools = [tool("pick", n={"type": "integer", "enum": [1, 2], "default": 1})]
-    assert "<tool_call>" in family("gptoss").text([user("?")], tools=tools)
+    text = family("gptoss").text([user("?")], tools=tools)
+    assert "n?: number, // default: 1," in text and "<tool_call>" not in text
+
+
+def test_a_schema_that_the_template_chokes_on_is_listed_by_us_and_calls_stay_native(caplog):
+    tools = [tool("weather", city={"type": "string", "description": 7})]
+    text = family("gptoss").text(EXCHANGE, tools=tools)
+    assert "You can call these tools" in text and " to=functions.weather" in text
+    assert "built-in format is used for: tools (" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["qwen3", "smollm2"])

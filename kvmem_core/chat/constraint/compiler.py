@@ -1,26 +1,78 @@
-"""llguidance, set up for one vocabulary."""
+"""Compiles grammars with llguidance, for one vocabulary."""
 
 import functools
+import logging
 import re
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import llguidance
 import numpy as np
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 from numpy.typing import NDArray
 
-from kvmem_core.chat import schema
-from kvmem_core.chat.constraint.grammar import json_rule, parameters_schema
-from kvmem_core.chat.constraint.loops import TokenKinds
+from kvmem_core.chat.constraint.grammar import Grammars
 from kvmem_core.chat.prompt.encoder import Encoder
-from kvmem_core.chat.spec import OutputSpec
+from kvmem_core.chat.reply.expectation import Expectation
 from kvmem_core.chat.template.markup import Markup
-from kvmem_core.chat.values import dumps
+from kvmem_core.chat.values import SURROGATE, dumps
 from kvmem_core.errors import InvalidRequestError
 
-Matcher = llguidance.LLMatcher
+log = logging.getLogger("kvmem")
 
-_CACHED_GRAMMARS = 16
+Mask = NDArray[np.bool_]
+T = TypeVar("T")
+
+_CACHED_REQUESTS = 16
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
+_STACK_BYTES = 256 << 20  # llguidance recurses once for each rule of a chain, at up to 4 KB each
+_stack_size_lock = threading.Lock()
+
+
+class Matcher:
+    """Follows one grammar. It may be in several parts, all of which a token must suit."""
+
+    def __init__(self, parts: list[llguidance.LLMatcher], width: int) -> None:
+        self._parts = parts
+        self._width = width
+
+    def copy(self) -> "Matcher":
+        return Matcher([part.deep_copy() for part in self._parts], self._width)
+
+    def mask(self) -> Mask | None:
+        """Return the allowed tokens, or None if there are none or llguidance has hit a limit."""
+        rows = allocate_token_bitmask(len(self._parts), self._width)
+        for at, part in enumerate(self._parts):
+            fill_next_token_bitmask(part, rows, at)
+        bits = np.bitwise_and.reduce(rows).view(np.uint8)
+        if not bits.any() or any(part.is_error() for part in self._parts):
+            return None
+        return np.unpackbits(bits, count=self._width, bitorder="little").view(np.bool_)
+
+    def consume(self, tokens: list[int]) -> bool:
+        """Advance, and return whether the tokens were allowed."""
+        return all(part.try_consume_tokens(tokens) == len(tokens) for part in self._parts)
+
+
+@dataclass(frozen=True)
+class Matchers:
+    """The alternatives at the start of a reply, after reasoning, and once a call has begun.
+
+    They are shared between requests: copy one before it consumes a token.
+    """
+
+    first: list[Matcher]
+    after_reasoning: list[Matcher]
+    calls: list[Matcher]
+
+
+@dataclass(frozen=True)
+class _Request:
+    key: tuple[Any, ...]
+    expectation: Expectation = field(compare=False)
 
 
 class Compiler:
@@ -39,47 +91,55 @@ class Compiler:
         }
         table = _Table(pieces, sorted(controls), ends[0], self._tokenize)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(table), eos_token=ends)
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
-        self.kinds = TokenKinds(pieces, ends)
+        self._cached = functools.lru_cache(_CACHED_REQUESTS)(
+            lambda request: _on_a_large_stack(lambda: self._compile(request.expectation))
+        )
 
-    def check(self, spec: OutputSpec) -> None:
-        """Compiles each schema alone, so that an error can say which one is at fault."""
-        for name, parameters in spec.callable.items():
-            rule = json_rule(parameters_schema(parameters), lenient=True)
-            _check(f"the parameters of tool {name!r}", rule)
-        if spec.schema is not None:
-            # Closing objects could hide that the branches of a oneOf overlap.
-            close = '"oneOf"' not in dumps(spec.schema)
-            rule = json_rule(schema.narrowed(spec.schema, close=close), lenient=False)
-            _check("the schema in response_format", rule)
-            for node in schema.walk(spec.schema):
-                least = node.get("minProperties")
-                if isinstance(least, int) and least > max(1, len(schema.required(node))):
-                    reason = "minProperties, because a grammar cannot keep keys distinct"
-                    raise _refusal("the schema in response_format", reason)
-
-    def matcher(self, grammar: str) -> Matcher:
-        return self._compiled(grammar)()
-
-    def mask(self, matcher: Matcher) -> NDArray[np.bool_]:
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, count=len(self._pieces), bitorder="little").view(np.bool_)
+    def matchers(self, expectation: Expectation) -> Matchers:
+        """Compile a request's grammars. Raises InvalidRequestError if no value fits a schema."""
+        spec = expectation.spec
+        tools = {name: schema.given for name, schema in spec.callable.items()}
+        schemas = dumps([tools, spec.schema and spec.schema.given])
+        switches = (spec.required, spec.parallel, expectation.may_think, expectation.phase)
+        return self._cached(_Request((schemas, expectation.syntax, *switches), expectation))
 
     def tokens(self, marked: str) -> list[int]:
         by_symbol = self._vocabulary.tokens_by_symbol
         tokens = []
-        for part in re.split("([\ud800-\udfff])", marked):
+        for part in re.split(f"({SURROGATE.pattern})", marked):
             tokens += [by_symbol[part]] if part in by_symbol else self._tokenize(part.encode())
         return tokens
 
-    def _compile(self, grammar: str) -> Any:
-        matcher = Matcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+    def _compile(self, expectation: Expectation) -> Matchers:
+        try:
+            return self._matchers(expectation, Grammars(expectation, plain=False))
+        except (TimeoutError, OverflowError) as error:
+            log.warning("a schema is too large to enforce, so it is only validated. %s", error)
+            return self._matchers(expectation, Grammars(expectation, plain=True))
+
+    def _matchers(self, expectation: Expectation, grammars: Grammars) -> Matchers:
+        spec, matchers = expectation.spec, Matchers([], [], [])
+        compiled = functools.cache(self._part)
+
+        def matcher(parts: list[str]) -> Matcher:
+            return Matcher(list(map(compiled, parts)), len(self._pieces))
+
+        if spec.forced or expectation.markup.channels:
+            matchers.after_reasoning.extend(map(matcher, grammars.openings(first=False)))
+            if expectation.phase in ("start", "header"):
+                matchers.first.extend(map(matcher, grammars.openings(first=True)))
+        if spec.callable and not spec.forced and not expectation.calls_in_headers:
+            matchers.calls.append(matcher(grammars.calls()))
+        return matchers
+
+    def _part(self, grammar: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         # Some grammars fail only at their first mask.
         trial = matcher.deep_copy()
         trial.compute_bitmask()
         if trial.is_error():
-            raise _refusal("the tools and response_format", trial.get_error())
-        return matcher.deep_copy
+            raise OverflowError(trial.get_error().partition("\n")[0][:300])
+        return matcher
 
     def _tokenize(self, data: bytes) -> list[int]:
         """llguidance steers text that it forces into these tokens, the ones the model knows."""
@@ -105,15 +165,13 @@ class _Table:
         return self._tokenize(data)
 
 
-def _check(what: str, rule: str) -> None:
-    failed, messages = Matcher.validate_grammar_with_warnings(f"start: {rule}", limits=_LIMITS)
-    if failed:
-        raise _refusal(what, messages[0])
-
-
-def _refusal(what: str, error: str) -> InvalidRequestError:
-    reason = re.sub(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?", "", error)
-    # A regex error spans several lines. Other errors go on to quote the whole grammar.
-    lines = reason.splitlines()[: 4 if reason.startswith("regex") else 1]
-    reason = " ".join(line.strip(" ^") for line in lines)
-    return InvalidRequestError(f"{what} cannot be compiled: {reason[:300]}")
+def _on_a_large_stack(work: Callable[[], T]) -> T:
+    """Run on a thread of our own: the caller's stack may be small, and an overflow is fatal."""
+    with ThreadPoolExecutor(1, "kvmem-grammar") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return future.result()

@@ -1,75 +1,107 @@
-"""Which tokens may come next in one reply."""
+"""Decides which tokens may come next in one reply."""
+
+import functools
+import logging
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvmem_core.chat.constraint.compiler import Compiler, Matcher
-from kvmem_core.chat.constraint.grammar import GrammarBuilder
-from kvmem_core.chat.constraint.loops import Brake
-from kvmem_core.chat.reply.scanner import Expectation, Scanner
-from kvmem_core.errors import KVMemError
+from kvmem_core.chat.constraint.compiler import Compiler, Mask, Matcher, Matchers
+from kvmem_core.chat.constraint.loops import LoopDetector
+from kvmem_core.chat.reply.expectation import Expectation
+from kvmem_core.chat.reply.scanner import Scanner
+from kvmem_core.options import Options
+
+log = logging.getLogger("kvmem")
 
 
 class Constraint:
-    """Reasoning and prose are free. From the start of a call or of JSON, a grammar holds."""
+    """Reasoning and prose are free. From the start of a call or of JSON, a grammar holds.
+
+    The turn may not end before it has an answer or a call, once the model has begun to reason.
+    `closing` holds the tokens that end reasoning when its budget is spent. There is a `compiler`
+    if the request has tools or a schema.
+    """
 
     def __init__(
-        self, expectation: Expectation, compiler: Compiler, max_tokens: int | None
+        self,
+        expectation: Expectation,
+        options: Options,
+        compiler: Compiler | None,
+        closing: list[int],
+        width: int,
     ) -> None:
         self._spec = spec = expectation.spec
-        self._vocabulary = expectation.markup.vocabulary
+        markup, by_symbol = expectation.markup, expectation.markup.vocabulary.tokens_by_symbol
         self._compiler = compiler
+        self._size, self._width = markup.vocabulary.size, width
         self._scanner = Scanner(expectation)
-        self._brake = Brake(compiler.kinds, max_tokens)
-        self._json_calls = expectation.syntax.fields is None
+        self._budget = options.reasoning_budget
+        self._closing = closing
+        self._forced: list[int] = []
+        self._loops = LoopDetector() if options.max_tokens is None else None
+        self._ends = markup.end_tokens
         # With tool_choice="none" the tools stay in the prompt, so that its start does not change.
-        trigger = "" if spec.callable else expectation.syntax.trigger
-        self._banned = self._vocabulary.tokens_by_symbol.get(trigger)
+        trigger = expectation.syntax.trigger if spec.tools and not spec.callable else ""
+        self._barred = frozenset([by_symbol[trigger]] if trigger in by_symbol else [])
+        self._reopening = frozenset(by_symbol[c] for c in markup.think_open if c in by_symbol)
+        self._compiled = compiler.matchers(expectation) if compiler else Matchers([], [], [])
+        self._matchers = [matcher.copy() for matcher in self._compiled.first]
+        self._check_budget()
 
-        compiler.check(spec)
-        rules = GrammarBuilder(expectation)
-        self._matchers: list[Matcher] = []
-        self._after_reasoning: list[Matcher] = []
-        self._calls: list[Matcher] = []
-        if spec.forced or expectation.markup.channels:
-            self._after_reasoning = list(map(compiler.matcher, rules.openings(first=False)))
-            if expectation.phase in ("start", "header"):
-                self._matchers = list(map(compiler.matcher, rules.openings(first=True)))
-        if spec.callable and not spec.forced and not expectation.calls_in_headers:
-            self._calls = [compiler.matcher(rules.calls())]
+    @property
+    def looping(self) -> bool:
+        """Whether the reply only repeats itself, and has no token limit to end it."""
+        return bool(self._loops and self._loops.looping)
 
-    def mask(self) -> NDArray[np.bool_] | None:
-        """None allows any token. Raises KVMemError if a grammar outgrows llguidance's limits."""
-        compiler = self._compiler
-        if not self._matchers:
-            if self._spec.forced:
-                return compiler.kinds.unfinished.copy()
-            if self._banned is None:
-                return None
-            return np.arange(len(compiler.kinds.unfinished)) != self._banned
-        masks = [(compiler.mask(matcher), matcher) for matcher in self._matchers]
-        mask = np.any([mask for mask, matcher in masks if not matcher.is_error()], axis=0)
-        if not mask.any():
-            reason = self._matchers[0].get_error().partition("\n")[0] or "no token fits"
-            raise KVMemError(f"the reply could not be held to its schema: {reason}")
-        json = self._json_calls or self._scanner.phase != "call"
-        return self._brake.narrow(np.asarray(mask), json=json)
+    def mask(self) -> Mask | None:
+        """Return the allowed tokens, or None if any is. The array must not be changed."""
+        if self._forced:
+            return np.arange(self._width) == self._forced[0]
+        if self._matchers:
+            masks = [mask for matcher in self._matchers if (mask := matcher.mask()) is not None]
+            if masks:
+                return functools.reduce(np.logical_or, masks)
+            log.debug("no token fits the grammar; the rest of the reply is only validated")
+            self._matchers = []
+        barred = self._barred if self._scanner.may_end else self._barred | self._ends
+        return _all_but(barred, self._size, self._width) if barred else None
 
     def accept(self, token: int) -> None:
+        """Advance by a sampled token."""
         scanner = self._scanner
+        before = scanner.phase
         spans = scanner.feed(token)
         if scanner.ended:
             return
-        self._brake.accept(token, self._vocabulary.piece(token))
+        if self._loops and (self._matchers or scanner.phase != "text"):
+            self._loops.accept(token)
+        del self._forced[:1]
+        self._check_budget()
         if scanner.phase == "reasoning" or (scanner.free and not self._spec.forced):
             self._matchers = []
         elif self._matchers:
-            alive = [matcher for matcher in self._matchers if matcher.consume_token(token)]
-            self._matchers = alive or self._matchers
-        elif scanner.phase == "call":
+            self._matchers = [matcher for matcher in self._matchers if matcher.consume([token])]
+        elif scanner.phase == "call" and before != "call" and self._compiler:
             # If the token that opened the call also spoilt it, the parser will report the call.
             begun = self._compiler.tokens("".join(text for kind, text in spans if kind == "call"))
-            self._matchers = [m for m in self._calls if m.try_consume_tokens(begun) == len(begun)]
-            self._calls = []
-        else:
-            self._matchers = [matcher.deep_copy() for matcher in self._after_reasoning]
+            self._matchers = [m for m in _copies(self._compiled.calls) if m.consume(begun)]
+        elif before in ("reasoning", "text") and scanner.phase != before:
+            self._matchers = _copies(self._compiled.after_reasoning)
+
+    def _check_budget(self) -> None:
+        spent = self._budget is not None and self._scanner.reasoning_tokens >= self._budget
+        if spent and self._scanner.phase == "reasoning" and not self._forced:
+            self._forced = list(self._closing)
+            self._barred |= self._reopening
+
+
+def _copies(matchers: list[Matcher]) -> list[Matcher]:
+    return [matcher.copy() for matcher in matchers]
+
+
+@functools.lru_cache(16)
+def _all_but(tokens: frozenset[int], size: int, width: int) -> Mask:
+    """Ids from `size` on only pad the logits."""
+    mask = ~np.isin(np.arange(width), list(tokens)) & (np.arange(width) < size)
+    mask.flags.writeable = False
+    return mask

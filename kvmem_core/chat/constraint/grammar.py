@@ -1,222 +1,198 @@
-"""The grammar of a reply, in llguidance's markup of Lark."""
+"""The grammars of a reply: its calls, its JSON, and the headers before them."""
 
-import json
-import re
-from dataclasses import replace
 from typing import Any
 
-from kvmem_core.chat import schema
-from kvmem_core.chat.reply.scanner import Expectation
-from kvmem_core.chat.template.syntax import NAME, Fields
-from kvmem_core.chat.values import SURROGATE, Json, dumps
+from kvmem_core.chat.constraint import scalars
+from kvmem_core.chat.constraint.lark import Lark, escaped
+from kvmem_core.chat.constraint.members import Form
+from kvmem_core.chat.constraint.values import Notation, ValueGrammar
+from kvmem_core.chat.reply.expectation import Expectation
+from kvmem_core.chat.schema.normal import Schema
+from kvmem_core.chat.template.syntax import NAME, Fields, loosely
+from kvmem_core.chat.values import SURROGATE, Json
+from kvmem_core.errors import InvalidRequestError
 
-# One optional space and no line breaks: given free whitespace, a small model may write only that.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
-_NOTHING = '""'
-
-
-def json_rule(value: Json, *, lenient: bool) -> str:
-    options = _JSON_OPTIONS | {"lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps(value | {"x-guidance": options})
+_ANY_VALUE = Schema.parse({}, "")
+_ANY_OBJECT = Schema.parse({"type": "object"}, "")
 
 
-def parameters_schema(parameters: Json) -> Json:
-    narrow = {"type": "object"} | schema.narrowed(parameters)
-    for node in schema.walk(narrow):
-        if _LOOKS_AROUND.search(str(node.get("pattern"))):
-            del node["pattern"]  # pydantic's Decimal has one; the finished call is still checked
-    if parameters.get("properties") == {} and not schema.required(parameters):
-        narrow.setdefault("additionalProperties", False)
-    return narrow
+class Grammars:
+    """Writes each grammar as a list of Lark texts, all of which a token must suit.
 
+    With `plain`, arguments and JSON may be any: that is for schemas too large to enforce.
+    """
 
-class GrammarBuilder:
-    def __init__(self, expectation: Expectation) -> None:
+    def __init__(self, expectation: Expectation, *, plain: bool) -> None:
         self._expectation = expectation
         self._tokens = expectation.markup.vocabulary.tokens_by_symbol
-        self._lines: list[str] = []
-        self._count = 0
-        self._known: dict[Any, str] = {}
-        self._calls = self._call_list() if expectation.spec.callable else None
+        spec = expectation.spec
+        self._calls: list[tuple[Lark, str]] = []
+        self._json: list[tuple[Lark, str]] = []
+        if spec.callable:
+            tools = dict.fromkeys(spec.callable, _ANY_OBJECT) if plain else spec.callable
+            self._calls = self._in_parts(lambda lark: _Calls(lark, expectation).rule(tools))
+        if spec.schema is not None:
+            schema = _ANY_VALUE if plain else spec.schema
+            self._json = self._in_parts(lambda lark: _answer(lark, schema))
 
-    def calls(self) -> str:
+    def calls(self) -> list[str]:
         """From the first marker of a call to the end of the turn."""
-        return "\n".join([f"start: {self._calls}", *self._lines])
+        return [lark.text(rule) for lark, rule in self._calls]
 
-    def openings(self, *, first: bool) -> list[str]:
+    def openings(self, *, first: bool) -> list[list[str]]:
         """The ways to go on from the start of the reply, or else from the end of reasoning.
 
         Each is a grammar of its own. In one, the lexer could not tell Llama's calls from JSON.
         """
-        expectation = self._expectation
+        expectation, lark = self._expectation, Lark(self._tokens, 0)
         spec, markup = expectation.spec, expectation.markup
         channels = markup.channels
         if channels is None:
             lead, answer = '(" " | "\\n")~0..2', ""
             free = [markup.think_open] if markup.thinks else []
         else:
-            lead = "" if first else self._literal(channels.restart)
-            answer = self._literal(channels.answer)
+            lead = "" if first else lark.literal(channels.restart)
+            answer = lark.literal(channels.answer)
             free = [channels.reasoning]
         if not (first and expectation.may_think):
             free = []
         if channels and not spec.forced:
             free += [channels.answer, channels.aside]
-        grammars = [f"start: {lead} ({' | '.join(map(self._literal, free))})"] if free else []
-        if spec.schema is not None:
-            rule = json_rule(schema.narrowed(spec.schema), lenient=False)
-            grammars.append(f"start: {lead} {answer} value\nvalue: {rule}")
+        grammars = [[lark.text(f"{lead} ({' | '.join(map(lark.literal, free))})")]] if free else []
+        if self._json:
+            grammars.append([part.text(f"{lead} {answer} {rule}") for part, rule in self._json])
         if self._calls and (spec.forced or expectation.calls_in_headers):
             header = "" if expectation.calls_in_headers else answer
-            grammars.append("\n".join([f"start: {lead} {header} {self._calls}", *self._lines]))
+            grammars.append([part.text(f"{lead} {header} {rule}") for part, rule in self._calls])
         return grammars
 
-    def _name(self) -> str:
-        self._count += 1
-        return f"r{self._count}"
+    def _in_parts(self, write: Any) -> list[tuple[Lark, str]]:
+        parts: list[tuple[Lark, str]] = []
+        while not parts or len(parts) < parts[0][0].parts:
+            lark = Lark(self._tokens, len(parts))
+            parts.append((lark, write(lark)))
+        return parts
 
-    def _rule(self, *options: str, attributes: str = "") -> str:
-        if (options, attributes) not in self._known:
-            name = self._known[options, attributes] = self._name()
-            self._lines.append(f"{name}{attributes}: {' | '.join(options)}")
-        return self._known[options, attributes]
+
+def _answer(lark: Lark, schema: Schema) -> str:
+    rule = ValueGrammar(lark, schema, Notation()).value(schema.normal)
+    if rule is None:
+        raise _unsatisfiable("the schema in response_format")
+    return rule
+
+
+def _unsatisfiable(what: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{what} cannot be compiled: it is unsatisfiable, as no value fits")
+
+
+class _Calls:
+    """Writes the rules for a turn's calls, in the model's syntax."""
+
+    def __init__(self, lark: Lark, expectation: Expectation) -> None:
+        self._lark = lark
+        self._expectation = expectation
+        self._syntax = expectation.syntax
+        self._notation = Notation(any_order=True, indents=True)
+        if fields := self._syntax.fields:
+            quote = fields.terminator if fields.nests else ""
+            self._notation = Notation(True, not (fields.quoted or quote), fields.quoted, quote)
+
+    def rule(self, tools: dict[str, Schema]) -> str:
+        lark, syntax, expectation = self._lark, self._syntax, self._expectation
+        literal, channels = lark.literal, expectation.markup.channels
+        arguments = {name: self._arguments(name, schema) for name, schema in tools.items()}
+        heads = (name if syntax.fields else syntax.head(name) for name in tools)
+        call = lark.rule(
+            *(f"{literal(h)} {a}" for h, a in zip(heads, arguments.values(), strict=True))
+        )
+        close, between = literal(syntax.close), literal(syntax.between or "")
+        if syntax.optional_tags and syntax.between is not None:
+            # SmolLM3 often leaves them out. Forced to write one, it may drop its next call.
+            close = f"({close} | {literal(syntax.inner_close)})"
+            reopen = literal(syntax.between[len(syntax.close) :])
+            between = f'{close} ({reopen} | "\\n"~1..2 {literal(syntax.inner_open)})'
+        more = f"({between} {call})*" * (expectation.spec.parallel and syntax.between is not None)
+        # A model that ends its calls with a line break must not be forced into another call.
+        options = [f'{literal(syntax.open)} {call} {more} {close} "\\n"?']
+        if channels and channels.call_channels and expectation.calls_in_headers:
+            channel = lark.rule(*map(literal, channels.call_channels))
+            body = f"{lark.rule(*map(literal, channels.call_types))} {literal(channels.body)}"
+            for name, rule in arguments.items():
+                to = literal(syntax.open + name)
+                options.append(f"({channel} {to} | {to} {channel}) {body} {rule}")
+        return lark.rule(*options)
+
+    def _arguments(self, name: str, schema: Schema) -> str:
+        values, syntax = ValueGrammar(self._lark, schema, self._notation), self._syntax
+        ways: list[str | None] = []
+        for shape in values.shapes(schema.normal):
+            if "object" not in shape["type"]:
+                continue
+            shape["listed"] |= schema.given.get("properties") == {}  # a tool with no arguments
+            if (fields := syntax.fields) is None:
+                ways.append(values.object(shape))
+                continue
+            filled = values.members(shape, lambda n: self._forms(fields, values, n), bare_keys=True)
+            for members in filled or ():
+                lead = (syntax.after_name if members else fields.empty).replace(NAME, name)
+                ways.append(f"{self._literal(lead)} {members or ''}")
+        if not any(ways):
+            raise _unsatisfiable(f"the parameters of tool {name!r}")
+        return self._lark.rule(*filter(None, ways))
 
     def _literal(self, marked: str) -> str:
-        """A character a terminal: the lexer is greedy, and never backs out of a longer one."""
-        parts = [f"<[{self._tokens[c]}]>" if c in self._tokens else dumps(c) for c in marked]
-        return " ".join(parts) or _NOTHING
+        fields = self._syntax.fields
+        return self._lark.literal(marked, optional_space=bool(fields and fields.tagged))
 
-    def _json(self, value: Any) -> str:
-        """Keywords that llguidance lacks are left to the validation of the finished call."""
-        return self._rule(json_rule(value if isinstance(value, dict) else {}, lenient=True))
-
-    def _call_list(self) -> str:
-        expectation = self._expectation
-        syntax, spec, channels = (
-            expectation.syntax,
-            expectation.spec,
-            expectation.markup.channels,
-        )
-        schemas = {name: parameters_schema(given) for name, given in spec.callable.items()}
-        call = self._rule(*(self._call(name, root) for name, root in schemas.items()))
-        more = ""
-        if spec.parallel and syntax.between is not None:
-            more = f"({self._literal(syntax.between)} {call})*"
-        # A model that ends its calls with a line break must not be forced into another call.
-        options = [
-            f'{self._literal(syntax.open)} {call} {more} {self._literal(syntax.close)} "\\n"?'
-        ]
-        if channels and channels.usual_call and expectation.calls_in_headers:
-            before, after = channels.usual_call
-            options += [
-                f"{self._literal(before + name + after)} {self._json(root)}"
-                for name, root in schemas.items()
-            ]
-        return self._rule(*options)
-
-    def _call(self, name: str, root: Json) -> str:
-        syntax = self._expectation.syntax
-        if syntax.fields is None:
-            return f"{self._literal(syntax.head(name))} {self._json(root)}"
-        fields = replace(syntax.fields, empty=syntax.fields.empty.replace(NAME, name))
-        given = {key: value for key, value in root.items() if key != "type"}
-        shape = next(iter(schema.alternatives(given, root)), {})
-        first = syntax.after_name.replace(NAME, name)
-        return f"{self._literal(name)} {self._fields(fields, first, shape, root)}"
-
-    def _fields(self, fields: Fields, first: str, shape: Json, root: Json) -> str:
-        """A rule for each key and each thing before it: a string, another value, or nothing."""
-        listed, needed = schema.properties(shape), schema.required(shape)
-        keys = [*listed, *sorted(needed - listed.keys())]
-        tail = len(_string_tail(fields))
-        leads = list(map(self._literal, (fields.joins[0][tail:], fields.joins[1], first)))
-        rest = list(map(self._literal, (fields.ends[0][tail:], fields.ends[1], fields.empty)))
-        if not listed and shape.get("additionalProperties") is not False:
-            names = [self._name() for _ in rest]
-            values = self._values(fields, shape.get("additionalProperties", {}), root)
-            for name, lead, end in zip(names, leads, rest, strict=True):
-                options = [f"{lead} /[\\w.-]{{1,64}}/ {value} {names[k]}" for k, value in values]
-                self._lines.append(f"{name}: {' | '.join([*options, end])}")
-            rest = names
-        for key in reversed(sorted(keys, key=str.lower) if fields.sorts else keys):
-            values = self._values(fields, listed.get(key, {}), root)
-            entries = [f"{self._literal(key)} {value} {rest[kind]}" for kind, value in values]
-            if entries:
-                entry = self._rule(*entries)
-                rest = [
-                    self._rule(f"{lead} {entry}", *([] if key in needed else [skip]))
-                    for lead, skip in zip(leads, rest, strict=True)
-                ]
-        return rest[2]
-
-    def _values(self, fields: Fields, value: Any, root: Json) -> list[tuple[int, str]]:
-        """Each way to write the value after its key. Kind 0 is a bare string, and 1 any other."""
-        options = schema.alternatives(value, root)
-        kinds = {kind for option in options for kind in schema.types(option)}
-        opens = [self._literal(text) for text in fields.opens]
-        values = []
-        if "string" in kinds and not fields.quoted:
-            values.append((0, f"{opens[0]} {self._string(fields, options)}"))
-            kinds.remove("string")
-            if fields.opens[0] == fields.opens[1] and _texts(options) is None:
-                return values  # free text already covers every other value
-            value = {"allOf": [value, {"type": sorted(kinds)}]}
-        if fields.nests and kinds & {"array", "object"}:
-            values.append((1, f"{opens[1]} {self._nested(fields, options, root)}"))
-        elif kinds:
-            values.append((1, f"{opens[1]} {self._json(schema.detached(value, root))}"))
-        if any(o.get("type") == "boolean" and schema.literals(o) is None for o in options):
+    def _forms(self, fields: Fields, values: ValueGrammar, node: Any) -> list[Form]:
+        """Each way to write a value after its key: as a raw string, or as any other value."""
+        literal, shapes, forms = self._literal, values.shapes(node), []
+        if not fields.quoted:
+            strings = [scalars.choices(shape) for shape in shapes if "string" in shape["type"]]
+            if None in strings:
+                forms += self._free_text(fields)
+                if fields.opens[0] == fields.opens[1]:
+                    return forms  # free text covers every other value
+            elif strings:
+                texts = (v for listed in strings for v in listed or () if isinstance(v, str))
+                choice = self._lark.rule(*map(self._lark.literal, texts))
+                value = f"{literal(fields.opens[0])} {choice}"
+                forms.append(self._form(value, fields.joins[0], fields.ends[0]))
+            shapes = list(map(_without_strings, shapes))
+        rules = [values.union(shapes)]
+        if any(shape["type"] == {"boolean"} and "enum" not in shape for shape in shapes):
             # Templates that print values with `string` have taught the model Python's spelling.
-            values.append((1, f"{opens[1]} ({self._literal('True')} | {self._literal('False')})"))
-        return values
+            rules.append(self._lark.rule(literal("True"), literal("False")))
+        for rule in filter(None, rules):
+            value = f"{literal(fields.opens[1])} {rule}"
+            forms.append(self._form(value, fields.joins[1], fields.ends[1]))
+        return forms
 
-    def _string(self, fields: Fields, options: list[Json]) -> str:
-        """The string, and its terminator as far as the first control token."""
-        tail = _string_tail(fields)
-        if (texts := _texts(options)) is not None:
-            return self._rule(*(self._literal(text + tail) for text in texts))
+    def _form(self, value: str, join: str, end: str) -> Form:
+        return Form(f"{value} {self._literal(join)}", f"{value} {self._literal(end)}")
+
+    def _free_text(self, fields: Fields) -> list[Form]:
+        """Any text, up to the first closer. The lexer stops as soon as one lazy lexeme matches."""
+        lark, join, end = self._lark, fields.joins[0], fields.ends[0]
+        opening = lark.literal(fields.opens[0].rstrip() if fields.tagged else fields.opens[0])
+
+        def until(closer: str, attributes: str = "[lazy]") -> str:
+            return f"{opening} {lark.rule(f'/(?s:.*){closer}/', attributes=attributes)}"
+
+        tail = SURROGATE.split(fields.terminator)[0]
         if not tail:
-            return self._rule("/(?s:.+)/?")
-        lazy = "[lazy]" if tail == fields.terminator else ""
-        return self._rule(f"/(?s:.*){_regex(tail)}/", attributes=lazy)
-
-    def _nested(
-        self, fields: Fields, options: list[Json], root: Json, *, bare: bool = False
-    ) -> str:
-        """Gemma writes arrays and objects as it writes arguments. Strings only if `bare`."""
-        key = (dumps(options), bare)
-        if key in self._known:
-            return self._known[key]
-        name = self._known[key] = self._name()
-        quote, forms = self._literal(fields.terminator), []
-        for option in options:
-            kinds = schema.types(option)
-            if bare and "string" in kinds:
-                forms.append(f"{quote} {self._string(fields, [option])} {quote}")
-            if "array" in kinds:
-                items = schema.alternatives(option.get("items", {}), root) or [{}]
-                item = self._nested(fields, items, root, bare=True)
-                forms.append(f'"[" ({item} ("," {item})*)? "]"')
-            if "object" in kinds:
-                forms.append(f'{self._fields(replace(fields, empty="{"), "{", option, root)} "}}"')
-            if scalars := sorted(kinds - {"string", "array", "object"}):
-                forms.append(self._json(schema.detached(option | {"type": scalars}, root)))
-        self._lines.append(f"{name}: {' | '.join(forms)}")
-        return name
+            text = f"{opening} {lark.rule('/(?s:.+)/?')}"
+        else:
+            text = until(escaped(tail), "[lazy]" if tail == fields.terminator else "")
+        forms = [self._form(text, join[len(tail) :], end[len(tail) :])]
+        if fields.tagged:
+            # A closer that lacks its line breaks is known as one only by the whole tag after it.
+            forms.append(Form(until(loosely(join, escaped)), until(loosely(end, escaped)), True))
+        return forms
 
 
-def _texts(options: list[Json]) -> list[str] | None:
-    """The strings that are allowed, if they can be listed."""
-    choices = [schema.literals(option) for option in options if "string" in schema.types(option)]
-    if None in choices:
-        return None
-    return [text for choice in choices for text in choice or [] if isinstance(text, str)]
-
-
-def _string_tail(fields: Fields) -> str:
-    return "" if fields.quoted else SURROGATE.split(fields.terminator)[0]
-
-
-def _regex(text: str) -> str:
-    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+def _without_strings(shape: Json) -> Json:
+    rest = shape | {"type": shape["type"] - {"string"}}
+    if "enum" in shape:
+        rest["enum"] = [value for value in shape["enum"] if not isinstance(value, str)]
+    return rest

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvmem_core.chat.template.vocabulary import Vocabulary, alternation
+from kvmem_core.chat.values import SURROGATE
 
 Tokens = NDArray[np.int32]
 
@@ -84,6 +85,13 @@ class Encoder:
         if self._backend is None:
             return self._encode_escaped(self.escape(text))
         return self._encode_renamed(_ANCHOR + text)[1:]
+
+    def encode_marked(self, marked: str) -> list[int]:
+        """Encode marked text from the middle of a reply."""
+        by_symbol, tokens = self._vocabulary.tokens_by_symbol, []
+        for part in filter(None, re.split(f"({SURROGATE.pattern})", marked)):
+            tokens += [by_symbol[part]] if part in by_symbol else self.encode_text(part)
+        return tokens
 
     def _safe_cuts(self) -> set[str]:
         """The control tokens that are found the same way whatever stands before them."""

@@ -1,48 +1,66 @@
-"""Any history, reshaped into one that a given template accepts.
+"""Reshapes any history into one that a given template accepts.
 
 What becomes of a message depends only on the messages before it and on the results that answer
 it, so a longer history starts with the same text as a shorter one.
 """
 
 import json
+import re
+import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from kvmem_core.chat.prompt.messages import call_entry
 from kvmem_core.chat.template import builtin
 from kvmem_core.chat.template.jinja import Capabilities, say
-from kvmem_core.chat.template.markup import Markup, NativeTools
+from kvmem_core.chat.template.markup import Markup, ToolFormat
 from kvmem_core.chat.values import Json, dumps
 
+# Goes before a call's name with the text beside the call, in hex, which no template changes.
+_BESIDE = "beside" + secrets.token_hex(12)
 
+
+@dataclass(frozen=True)
 class Normalizer:
-    """With no `native` tools, calls and results are written into the text of ordinary turns."""
+    """Writes the parts that the template lacks into the text of ordinary turns."""
 
-    def __init__(
-        self,
-        markup: Markup,
-        capabilities: Capabilities,
-        native: NativeTools | None,
-        escape: Callable[[Any], Any],
-    ) -> None:
-        self.native = native
-        self._markup = markup
-        self._capabilities = capabilities
-        self._escape = escape
-        self._think = tuple(map(markup.vocabulary.spell, (markup.think_open, markup.think_close)))
+    markup: Markup
+    capabilities: Capabilities
+    tool_format: ToolFormat
+    escape: Callable[[Any], Any]
 
     def arrange(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """The messages and the tools to hand to the template."""
+        """Return the messages and the tools to hand to the template."""
         tools = [
-            tool | {"function": {key: self._escape(v) for key, v in tool["function"].items()}}
+            tool | {"function": {key: self.escape(v) for key, v in tool["function"].items()}}
             for tool in tools
         ]
-        turns = self._turns(messages)
-        if tools and not self.native:
+        turns, lists = self._turns(messages), "tools" in self.tool_format.builtin_parts
+        if tools and (lists or self.tool_format.instructions):
             system = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
-            turns.insert(0, say("system", _join(system, builtin.instructions(tools))))
-            tools = []
+            listing = builtin.listing(tools) if lists else ""
+            turns.insert(0, say("system", _join(system, listing, self.tool_format.instructions)))
         turns = self._place_systems(turns)
-        return (turns if self._capabilities.any_order else _alternating(turns)), tools
+        return (
+            turns if self.capabilities.any_order else _alternating(turns)
+        ), [] if lists else tools
+
+    def completed(self, rendered: str) -> str:
+        """Put text before its calls, where the template would drop it or end the turn with it."""
+        if _BESIDE not in rendered:
+            return rendered
+        spell, channels = self.markup.vocabulary.spell, self.markup.channels
+        opening = spell(self.tool_format.syntax.open)
+
+        def insert(found: re.Match[str]) -> str:
+            text = bytes.fromhex(found[1]).decode()
+            if channels:
+                text = spell(channels.aside) + text + spell(channels.end + channels.restart)
+            return text + "\n" * (not channels and not self.tool_format.syntax.trigger) + opening
+
+        rendered = re.sub(f"{re.escape(opening)}{_BESIDE}([0-9a-f]*)_", insert, rendered)
+        return re.sub(f"{_BESIDE}[0-9a-f]*_", "", rendered)
 
     def _turns(self, messages: list[Json]) -> list[Json]:
         turns: list[Json] = []
@@ -59,61 +77,75 @@ class Normalizer:
                 turns += self._exchange(message, messages[at + 1 : end], calls)
                 calls += len(message["tool_calls"])
             else:
-                blank = (
-                    "" if self._capabilities.empty_reply or message["role"] != "assistant" else " "
-                )
-                turns.append(say(message["role"], self._text(message) or blank))
+                turn = self._turn(message)
+                if turn["role"] == "assistant" and not self.capabilities.empty_reply:
+                    turn["content"] = turn["content"] or " "
+                turns.append(turn)
             at = end
         return turns
 
-    def _text(self, message: Json) -> str:
-        text, name = message["content"], message.get("name", "user")
+    def _turn(self, message: Json) -> Json:
+        """Return a message's role and text, and its reasoning if the template takes any."""
+        markup, text, name = self.markup, message["content"], message.get("name", "user")
+        thought = message.get("reasoning_content", "")
         if message["role"] == "user" and name != "user":
             text = f"{name}: {text}"
-        elif message["role"] == "assistant" and text.lstrip().startswith(self._think[0]):
-            # Templates drop old reasoning, but could not find it once it is escaped.
-            _, closed, answer = text.partition(self._think[1])
-            text = answer.lstrip() if closed else text
-        return self._escape(text)
+        elif message["role"] == "assistant":
+            # Templates look for a think block in the text, but cannot find one that is escaped.
+            opener, closer = map(markup.vocabulary.spell, (markup.think_open, markup.think_close))
+            block, closed, answer = text.lstrip().partition(closer)
+            if closed and block.startswith(opener):
+                text, thought = answer.lstrip(), thought or block.removeprefix(opener).strip()
+        turn = say(message["role"], self.escape(text))
+        if thought and markup.reasoning_field:
+            turn[markup.reasoning_field] = self.escape(thought)
+        return turn
 
     def _exchange(self, message: Json, results: list[Json], first_number: int) -> list[Json]:
-        text = self._text(message)
+        form, turn = self.tool_format, self._turn(message)
         functions = [
-            (self._escape(function["name"]), self._escape(json.loads(function["arguments"])))
+            (self.escape(function["name"]), self.escape(json.loads(function["arguments"])))
             for function in (call["function"] for call in message["tool_calls"])
         ]
         answers, strays = _match(message["tool_calls"], results)
-        if self.native is None:
-            written = "\n".join(filter(None, [text, builtin.calls(functions)]))
-            return [say("assistant", written), *self._plain_results([*answers.values(), *strays])]
+        ids = [
+            self.markup.call_id(name, first_number + at) for at, (name, _) in enumerate(functions)
+        ]
+        # Most templates pair results with calls by position, so none may be left out.
+        replies = [
+            say("tool", self.escape(answers[at]["content"]) if at in answers else "")
+            | {"name": name, "tool_call_id": ids[at]}
+            for at, (name, _) in enumerate(functions)
+        ]
+        if "calls" in form.builtin_parts:
+            written = builtin.calls(form.syntax, self.markup.vocabulary.spell, functions)
+            turn["content"] = "\n".join(filter(None, [turn["content"], written]))
+            if "results" in form.builtin_parts:
+                replies, strays = [], [*answers.values(), *strays]
+            return [turn, *replies, *self._plain_results(strays)]
 
-        calls, replies = [], []
-        for at, (name, arguments) in enumerate(functions):
-            call_id = self._markup.call_id(name, first_number + at)
-            given = dumps(arguments) if self.native.string_arguments else arguments
-            function = {"name": name, "arguments": given}
-            calls.append({"id": call_id, "type": "function", "function": function})
-            # Most templates pair results with calls by position, so none may be left out.
-            content = self._escape(answers[at]["content"]) if at in answers else ""
-            replies.append(say("tool", content) | {"name": name, "tool_call_id": call_id})
-        turns = []
-        if text and not self.native.text_beside_calls:
-            turns.append(say("assistant", text))
-            text = ""
-        size = 1 if self.native.syntax.between is None else len(calls)
+        calls = [
+            call_entry(call_id, name, dumps(arguments) if form.string_arguments else arguments)
+            for call_id, (name, arguments) in zip(ids, functions, strict=True)
+        ]
+        if turn["content"] and not form.text_beside_calls:
+            first = calls[0]["function"]
+            first["name"] = f"{_BESIDE}{turn['content'].encode().hex()}_{first['name']}"
+            turn["content"] = ""
+        turns, size = [], 1 if form.syntax.between is None else len(calls)
         for at in range(0, len(calls), size):
             turns.append(
-                say("assistant", "" if at else text) | {"tool_calls": calls[at : at + size]}
+                (say("assistant", "") if at else turn) | {"tool_calls": calls[at : at + size]}
             )
             turns += replies[at : at + size]
         return turns + self._plain_results(strays)
 
     def _plain_results(self, results: list[Json]) -> list[Json]:
-        texts = [self._escape(result["content"]) for result in results]
+        texts = [self.escape(result["content"]) for result in results]
         return [say("user", builtin.results(texts))] if texts else []
 
     def _place_systems(self, turns: list[Json]) -> list[Json]:
-        capabilities = self._capabilities
+        capabilities = self.capabilities
         if capabilities.system and capabilities.late_system:
             return turns
         count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))

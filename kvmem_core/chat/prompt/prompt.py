@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from kvmem_core.chat.prompt.encoder import Tokens
 from kvmem_core.chat.prompt.renderer import Renderer
-from kvmem_core.chat.reply.scanner import Expectation
+from kvmem_core.chat.reply.expectation import Expectation
 from kvmem_core.chat.values import Json
 from kvmem_core.options import Options
 

@@ -1,13 +1,14 @@
 """Clean messages to the tokens of a prompt, and to the prefixes that later prompts will share."""
 
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvmem_core.chat.prompt.encoder import Encoder, Tokens, shared_length
 from kvmem_core.chat.prompt.normalizer import Normalizer
 from kvmem_core.chat.template.jinja import Template, say
 from kvmem_core.chat.template.markup import Markup
-from kvmem_core.chat.values import Json
+from kvmem_core.chat.values import Json, dumps
 from kvmem_core.errors import InvalidRequestError
 
 # Stands for text that is not known yet.
@@ -23,21 +24,29 @@ class Renderer:
     encoder: Encoder
     normalizer: Normalizer
     tools: list[Json]
-    reasoning: bool | None
+    variables: Json
 
-    def fallbacks(self) -> list["Renderer"]:
-        """Ever plainer layouts, for a history or a schema that the template turns out to refuse."""
+    def fallbacks(self) -> Iterator["Renderer"]:
+        """Yield ever plainer renderers, for a history or a schema that the template refuses."""
         strict = replace(self.template.capabilities, late_system=False, any_order=False)
-        return [
-            replace(self, normalizer=Normalizer(self.markup, strict, native, self.encoder.escape))
-            for native in dict.fromkeys([self.normalizer.native, None])
-        ]
+        printable = list(map(_with_printed_defaults, self.tools))
+        yield replace(self, tools=printable)
+        own = self.normalizer.tool_format
+        for form in dict.fromkeys([own, self.markup.with_own_listing(own), self.markup.builtin]):
+            normalizer = replace(self.normalizer, capabilities=strict, tool_format=form)
+            yield replace(self, normalizer=normalizer)
 
     def text(self, messages: list[Json], *, generate: bool = True) -> str:
         turns, tools = self.normalizer.arrange(messages, self.tools)
         if all(turn["role"] == "system" for turn in turns) and not self._shows_alone(tools):
             turns.append(say("user", ""))
-        return self.template.render(turns, tools, generate=generate, reasoning=self.reasoning)
+        rendered = self.template.render(turns, tools, generate=generate, variables=self.variables)
+        return self.normalizer.completed(rendered)
+
+    def keeps_old_reasoning(self) -> bool:
+        """Whether a reply's reasoning stays in the prompt once the next question has come."""
+        reply = say("assistant", "a") | {"reasoning_content": _GAP}
+        return _GAP in self.text([say("user", "a"), reply, say("user", "a")])
 
     def continuation(self, messages: list[Json]) -> str:
         """Up to the last character of the last message, even if the template would trim it."""
@@ -82,3 +91,19 @@ class Renderer:
         if not found:
             raise InvalidRequestError("the model's chat template leaves out the last message")
         return before
+
+
+def _with_printed_defaults(tool: Json) -> Json:
+    """gpt-oss's template joins the default of an enum or a oneOf to a string, whatever its type."""
+    parameters = tool["function"]["parameters"]
+    listed = {
+        name: node | {"default": dumps(node["default"])}
+        for name, node in (parameters.get("properties") or {}).items()
+        if isinstance(node, dict)
+        and node.keys() & {"enum", "oneOf"}
+        and not isinstance(node.get("default", ""), str)
+    }
+    if not listed:
+        return tool
+    parameters = parameters | {"properties": parameters["properties"] | listed}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}

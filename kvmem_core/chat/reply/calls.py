@@ -1,196 +1,125 @@
-"""Reads tool calls out of the part of a reply that holds them."""
+"""Turns the part of a reply that holds calls into validated calls, and streams their arguments."""
 
 import json
-import re
 import secrets
-from typing import Any
 
-from kvmem_core.chat import schema
-from kvmem_core.chat.reply.scanner import Expectation
-from kvmem_core.chat.template.syntax import NAME, Fields
-from kvmem_core.chat.values import Copier, Json
+from kvmem_core.chat.reply.expectation import Expectation
+from kvmem_core.chat.reply.reader import RawCall, SyntaxReader, json_calls, loads
+from kvmem_core.chat.schema.validation import Validator
+from kvmem_core.chat.values import SURROGATE, Copier, dumps
 from kvmem_core.errors import InvalidRequestError
-from kvmem_core.types import InvalidToolCall, ToolCall
-
-Call = ToolCall | InvalidToolCall
-
-_DECODER = json.JSONDecoder(strict=False)
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+from kvmem_core.types import InvalidToolCall, ToolCall, ToolCallDelta
 
 
-class CallReader:
-    """A call in the exact syntax is returned as soon as it closes. Others wait for `finish`."""
+class CallParser:
+    """A call in the model's syntax is delivered as soon as it closes. Others wait for `finish`.
 
-    def __init__(self, expectation: Expectation) -> None:
-        self._markup = expectation.markup
-        self._spell = expectation.markup.vocabulary.spell
-        self._syntax = expectation.syntax
-        self._spec = expectation.spec
-        self._in_headers = expectation.calls_in_headers
-        self._names = sorted(self._spec.callable, key=len, reverse=True)
-        self._text = ""
-        self._lead = self._syntax.open
+    The last brace of a call's `deltas` is sent only once the call is valid.
+    """
 
-    def feed(self, text: str) -> list[Call]:
-        self._text += text
-        close = self._syntax.close or "}"
-        calls = []
-        if close in self._text[-len(close) - len(text) :]:
-            while call := self._take():
-                calls.append(call)
-        return calls
+    def __init__(self, expectation: Expectation, validator: Validator) -> None:
+        self.valid: list[ToolCall] = []
+        self.invalid: list[InvalidToolCall] = []
+        self.deltas: list[ToolCallDelta] = []
+        self._expectation = expectation
+        self._validator = validator
+        bare = expectation.syntax.optional_tags
+        self._reader = SyntaxReader(
+            expectation, expectation.syntax, bare_open=bare, bare_close=bare
+        )
+        self._delivered = 0
+        self._id, self._sent = _new_id(), RawCall("")
 
-    def finish(self, *, cut: bool) -> tuple[list[Call], str]:
-        """The remaining calls, and any prose that followed the last good one."""
-        calls = []
-        while call := self._take():
-            calls.append(call)
-        rest, self._text = self._text.strip(), ""
-        trigger = self._syntax.trigger
-        if not rest:
-            return calls, ""
-        if not self._lead:
-            rest = self._syntax.open + rest
-        elif cut and trigger.startswith(rest) and rest != trigger:
-            return calls, ""
-        if trigger and not self._in_headers:
+    def feed(self, text: str, *, last: bool = False) -> None:
+        self._reader.feed(text, last=last)
+        for call in self._reader.calls[self._delivered :]:
+            if call.done:
+                self._delivered += 1
+                self.deliver(call)
+            elif call.arguments.startswith("{"):
+                self._send(call.name, call.arguments.removesuffix("}"))
+
+    def finish(self, *, cut: bool) -> str:
+        """Deliver what is left, and return any prose that followed the last good call."""
+        self.feed("", last=not cut)
+        reader, syntax = self._reader, self._expectation.syntax
+        rest, trigger = reader.cursor.text[reader.unread :].strip(), syntax.trigger
+        if not rest or (cut and not reader.inside and trigger.startswith(rest) and rest != trigger):
+            return ""
+        if reader.inside:
+            rest = syntax.open + rest
+        if trigger and not self._expectation.calls_in_headers:
             prose, *bodies = rest.split(trigger)
         else:
             prose, bodies = "", [rest]
         for at, body in enumerate(bodies, 1):
-            calls += self._salvage(body, cut=cut and at == len(bodies))
-        return calls, prose
+            self._salvage(body, cut=cut and at == len(bodies))
+        return prose
 
-    def _take(self) -> Call | None:
-        syntax, text, lead = self._syntax, self._text.lstrip(), self._lead.lstrip()
-        if not text.startswith(lead):
-            return None
-        for name in self._names:
-            if not text.startswith(name, len(lead)):
-                continue
-            try:
-                arguments, rest = self._arguments(name, text[len(lead) :])
-            except (ValueError, RecursionError):
-                continue
-            between = syntax.between
-            if between and rest.startswith(between):
-                self._lead, self._text = "", rest[len(between) :]
-            elif rest.startswith(syntax.close):
-                wrapped = between is not None and between.startswith(syntax.close)
-                self._lead = (between or "")[len(syntax.close) :] if wrapped else syntax.open
-                self._text = rest[len(syntax.close) :]
-            else:
-                continue
-            return self._checked(name, arguments, text[len(lead) : len(text) - len(rest)])
-        return None
+    def deliver(self, call: RawCall) -> None:
+        """Validate a whole call, and add it to `valid` or `invalid`."""
+        if call.arguments.startswith('"'):  # Granite may write the object inside a string
+            call = RawCall(call.name, loads(call.arguments) or "")
+        name, text = (
+            part.encode(errors="replace").decode() for part in (call.name, call.arguments)
+        )
+        arguments = loads(call.arguments)
+        if error := self._problem(name, arguments):
+            self._reject(name, text, error)
+            return
+        if self._sent.arguments and (
+            name != self._sent.name or not text.startswith(self._sent.arguments)
+        ):
+            self._id, self._sent = _new_id(), RawCall("")  # what was streamed stays unfinished
+        self._send(name, text)
+        self.valid.append(ToolCall(self._id, name, arguments))
+        self._id, self._sent = _new_id(), RawCall("")
 
-    def _arguments(self, name: str, text: str) -> tuple[Any, str]:
-        """Raises ValueError unless the text starts with this tool's name and whole arguments."""
-        head, fields = self._syntax.head(name), self._syntax.fields
-        if fields is not None:
-            empty = name + fields.empty.replace(NAME, name)
-            closers = (self._syntax.close, self._syntax.between or self._syntax.close)
-            if text.startswith(tuple(empty + closer for closer in closers)):
-                return {}, text[len(empty) :]
-        if not text.startswith(head):
-            raise ValueError
-        text = text[len(head) :]
-        if fields is None:
-            return _json_prefix(text.lstrip())
-        return self._fields(fields, text, self._spec.callable[name])
-
-    def _fields(self, fields: Fields, text: str, root: Json) -> tuple[Json, str]:
-        listed = schema.properties(next(iter(schema.alternatives(root, root)), {}))
-        opens = fields.opens[1:] if fields.quoted else fields.opens
-        key_pattern = re.compile(f"(.+?)({'|'.join(map(re.escape, opens))})")
-        arguments = {}
-        while True:
-            # A listed key may itself hold the text that ends a key.
-            known = (key for key in listed if text.startswith(tuple(key + o for o in opens)))
-            found = key_pattern.match(text, max(len(next(known, "")) - 1, 0))
-            if found is None:
-                raise ValueError
-            key, text = text[: found.start(2)], text[found.end() :]
-            kind = 1 if fields.quoted or found[2] != fields.opens[0] else 0
-            if kind:
-                value, text = _json_prefix(text)
-            else:
-                end = text.index(fields.terminator)
-                value, text = self._spell(text[:end]), text[end:]
-                if fields.opens[0] == fields.opens[1]:
-                    value = _typed(value, listed.get(key), root)
-            arguments[key] = value
-            if not text.startswith(fields.joins[kind]):
-                if not text.startswith(fields.ends[kind]):
-                    raise ValueError
-                return arguments, text[len(fields.ends[kind]) :]
-            text = text[len(fields.joins[kind]) :]
-
-    def _salvage(self, marked: str, *, cut: bool) -> list[Call]:
-        body = self._spell(marked).strip()
-        found: Any = None
-        if not cut:
-            found = _json_calls(body)
-            if found is None and self._syntax is not self._markup.builtin:
-                found = self._markup.parse_leniently(body, self._spec.tools)
-        entries: list[Any] = found if isinstance(found, list) else [found]
-        if entries and all(isinstance(e, dict) and isinstance(e.get("name"), str) for e in entries):
-            return [
-                self._checked(entry["name"], _given_arguments(entry), body) for entry in entries
-            ]
-        name = next((name for name in self._names if name in body[: len(name) + 80]), None)
-        error = "the reply ended before the call did" if cut else "the call could not be parsed"
-        return [InvalidToolCall(_new_id(), name, body, error)]
-
-    def _checked(self, name: str, arguments: Any, raw: str) -> Call:
-        name = name.encode(errors="replace").decode()
+    def _problem(self, name: str, arguments: object) -> str | None:
+        spec = self._expectation.spec
+        if name not in spec.callable:
+            return f"there is no tool named {name!r}"
+        if arguments is None:
+            return "the arguments could not be parsed, or give one key two values"
+        if not isinstance(arguments, dict):
+            return "the arguments are not an object"
         try:
-            arguments = Copier().data(arguments, "the call")
+            Copier().data(arguments, "the call")
         except InvalidRequestError as failure:
-            return InvalidToolCall(_new_id(), name, self._spell(raw), str(failure))
-        if name not in self._spec.callable:
-            error: str | None = f"there is no tool named {name!r}"
-        elif not isinstance(arguments, dict):
-            error = "the arguments are not an object"
-        else:
-            error = schema.violation(arguments, self._spec.callable[name])
-        if error is None:
-            return ToolCall(_new_id(), name, arguments)
-        return InvalidToolCall(_new_id(), name, json.dumps(arguments, ensure_ascii=False), error)
+            return str(failure)
+        if SURROGATE.search(dumps(arguments)):
+            return "the call is not valid Unicode: it has a lone surrogate"
+        if self.valid and not spec.parallel:
+            return "the request allows only one call"
+        return self._validator.violation(arguments, spec.callable[name])
+
+    def _send(self, name: str, arguments: str) -> None:
+        if piece := arguments[len(self._sent.arguments) :]:
+            self.deltas.append(ToolCallDelta(self._id, name, piece))
+            self._sent = RawCall(name, arguments)
+
+    def _reject(self, name: str | None, text: str, error: str) -> None:
+        self.invalid.append(InvalidToolCall(self._id, name, text, error))
+        self._id, self._sent = _new_id(), RawCall("")
+
+    def _salvage(self, marked: str, *, cut: bool) -> None:
+        """Read a call that departs from the syntax: as JSON, or else with mlx-lm's parser."""
+        markup, spec = self._expectation.markup, self._expectation.spec
+        body, calls = markup.vocabulary.spell(marked).strip(), []
+        if not cut:
+            try:
+                found = loads(body[: json.JSONDecoder(strict=False).raw_decode(body)[1]])
+            except (ValueError, RecursionError):
+                own = self._expectation.syntax is not markup.builtin.syntax
+                found = markup.parse_leniently(body, spec.tools) if own else None
+            calls = json_calls(found)
+        for call in calls:
+            self.deliver(call)
+        if not calls:
+            names = (name for name in spec.callable if name in body[: len(name) + 80])
+            error = "the reply ended before the call did" if cut else "the call could not be parsed"
+            self._reject(max(names, key=len, default=None), body, error)
 
 
 def _new_id() -> str:
     return "call_" + secrets.token_hex(12)
-
-
-def _json_prefix(text: str) -> tuple[Any, str]:
-    for word, value in _PYTHON_WORDS.items():
-        if text.startswith(word):
-            return value, text[len(word) :]
-    value, end = _DECODER.raw_decode(text)
-    return value, text[end:]
-
-
-def _typed(text: str, parameter: Any, root: Json) -> Any:
-    """Where strings have no quotes, only the schema tells `12` from "12"."""
-    allowed = {kind for one in schema.alternatives(parameter, root) for kind in schema.types(one)}
-    if "number" in allowed:
-        allowed.add("integer")
-    try:
-        value, rest = _json_prefix(text.strip())
-    except (ValueError, RecursionError):
-        return text
-    fits = schema.type_of(value) in allowed - {"string"} or "string" not in allowed
-    return value if fits and not rest else text
-
-
-def _json_calls(body: str) -> Any:
-    try:
-        return _json_prefix(body)[0]
-    except (ValueError, RecursionError):
-        return None
-
-
-def _given_arguments(entry: Json) -> Any:
-    arguments = entry.get("arguments", entry.get("parameters", {}))
-    return _json_calls(arguments) if isinstance(arguments, str) else arguments

@@ -1,9 +1,13 @@
 """Sampled tokens to the text, reasoning and tool calls of a reply."""
 
-from kvmem_core.chat.reply.calls import Call, CallReader
-from kvmem_core.chat.reply.scanner import Expectation, Markers, Scanner, Span
+import json
+
+from kvmem_core.chat.reply.calls import CallParser
+from kvmem_core.chat.reply.expectation import Expectation
+from kvmem_core.chat.reply.scanner import Markers, Scanner, Span
+from kvmem_core.chat.schema.validation import Validator
 from kvmem_core.chat.values import SURROGATE
-from kvmem_core.types import Chunk, InvalidToolCall, ToolCall
+from kvmem_core.types import Chunk
 
 
 class ReplyParser:
@@ -13,47 +17,72 @@ class ReplyParser:
         self.done = False
         self.text = ""
         self.reasoning = ""
-        self.tool_calls: list[ToolCall] = []
-        self.invalid_tool_calls: list[InvalidToolCall] = []
-        spec, controls = expectation.spec, expectation.markup.vocabulary.controls
+        self.stop_string: str | None = None
+        self._spec = spec = expectation.spec
+        self._validator = Validator()
+        self._calls = CallParser(expectation, self._validator)
+        self.tool_calls, self.invalid_tool_calls = self._calls.valid, self._calls.invalid
+        vocabulary, syntax = expectation.markup.vocabulary, expectation.syntax
         stop = () if spec.forced else stop
         self._scanner = Scanner(expectation)
-        self._reader = CallReader(expectation)
         self._stops = Markers(stop)
-        self._stop_tokens = {controls[text] for text in stop if text in controls}
+        self._stop_tokens = {vocabulary.controls[s]: s for s in stop if s in vocabulary.controls}
+        # Control tokens leave no text, except those of a call that is only mentioned.
+        mentioned = spec.callable and not expectation.calls_in_headers
+        self._spellings = {s: vocabulary.spell(s) for s in syntax.symbols} if mentioned else {}
         self._drop_space = drop_space
-        self._may_call = bool(spec.callable)
         self._held_text = self._held_reasoning = ""
-        self._stopped = self._finished = False
+        self._stop_token: str | None = None
+        self._finished = False
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._scanner.reasoning_tokens
 
     def feed(self, token: int) -> Chunk | None:
+        """Return what a sampled token adds to the reply, if anything yet."""
         if self.done or self._finished:
             return None
         seen = self._lengths()
         if token in self._stop_tokens and self._scanner.free:
-            self.done = True
+            self.done, self._stop_token = True, self._stop_tokens[token]
             return None
         self._take(self._scanner.feed(token))
-        self.done = self._stopped or self._scanner.ended
+        self.done = self.stop_string is not None or self._scanner.ended
         return self._since(seen)
 
     def finish(self) -> Chunk | None:
+        """Return what was held back. Unless `done`, the reply counts as cut."""
         if self._finished:
             return None
         self._finished = True
         seen = self._lengths()
-        self._take(self._scanner.flush())
-        calls, prose = self._reader.finish(cut=not self.done)
-        self._add_calls(calls)
-        if prose:
+        spans, trailing = self._scanner.flush(cut=not self.done)
+        self._take(spans)
+        if prose := self._calls.finish(cut=not self.done):
             self._add_text(("\n" if self.text else "") + prose.strip())
+        for call in trailing if self.stop_string is None else ():
+            self._held_text = self._held_text.rstrip()
+            self._calls.deliver(call)
         self.text += self._held_text
-        self.done |= self._stopped
+        self.stop_string = self.stop_string or self._stop_token
+        self.done |= self.stop_string is not None
         return self._since(seen)
+
+    def schema_error(self) -> str:
+        """Return why the finished text fails `response_format`, or nothing if it does not."""
+        schema = self._spec.schema
+        if schema is None or self.tool_calls or self.invalid_tool_calls:
+            return ""
+        try:
+            value = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return "the reply is not whole JSON"
+        return self._validator.violation(value, schema) or ""
 
     def _take(self, spans: list[Span]) -> None:
         for phase, text in spans:
-            if self._stopped:
+            if self.stop_string is not None:
                 return
             if phase == "text":
                 self._add_text(text)
@@ -62,16 +91,16 @@ class ReplyParser:
             else:
                 self.text += self._held_text.rstrip()
                 self._held_text = ""
-                self._add_calls(self._reader.feed(text))
+                self._calls.feed(text)
 
     def _add_text(self, marked: str) -> None:
-        text = SURROGATE.sub("", marked)
+        text = self._plain(marked)
         if self._drop_space and text:
             text, self._drop_space = text.removeprefix(" "), False
         text, stop, held = self._stops.split(self._held_text + text)
         if stop:
-            self._stopped, held = True, ""
-        elif self._may_call:
+            self.stop_string, held = stop, ""
+        elif self._spec.callable:
             # Space before a call belongs to the call.
             kept = text.rstrip()
             text, held = kept, text[len(kept) :] + held
@@ -79,23 +108,24 @@ class ReplyParser:
         self._held_text = held
 
     def _add_reasoning(self, marked: str) -> None:
-        text = self._held_reasoning + SURROGATE.sub("", marked)
+        text = self._held_reasoning + self._plain(marked)
         text = text if self.reasoning else text.lstrip()
         kept = text.rstrip()
         self.reasoning += kept
         self._held_reasoning = text[len(kept) :]
 
-    def _add_calls(self, calls: list[Call]) -> None:
-        for call in calls:
-            if isinstance(call, ToolCall):
-                self.tool_calls.append(call)
-            else:
-                self.invalid_tool_calls.append(call)
+    def _plain(self, marked: str) -> str:
+        return SURROGATE.sub(lambda symbol: self._spellings.get(symbol[0], ""), marked)
 
-    def _lengths(self) -> tuple[int, int, int]:
-        return len(self.text), len(self.reasoning), len(self.tool_calls)
+    def _lengths(self) -> tuple[int, ...]:
+        return tuple(map(len, (self.text, self.reasoning, self.tool_calls, self._calls.deltas)))
 
-    def _since(self, seen: tuple[int, int, int]) -> Chunk | None:
+    def _since(self, seen: tuple[int, ...]) -> Chunk | None:
         if seen == self._lengths():
             return None
-        return Chunk(self.text[seen[0] :], self.reasoning[seen[1] :], self.tool_calls[seen[2] :])
+        return Chunk(
+            self.text[seen[0] :],
+            self.reasoning[seen[1] :],
+            self.tool_calls[seen[2] :],
+            tool_call_deltas=self._calls.deltas[seen[3] :],
+        )

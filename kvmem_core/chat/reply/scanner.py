@@ -3,35 +3,15 @@
 import codecs
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Literal
 
-from kvmem_core.chat.spec import OutputSpec
-from kvmem_core.chat.template.markup import Markup
-from kvmem_core.chat.template.syntax import Syntax
+from kvmem_core.chat.reply.expectation import Expectation, Phase
+from kvmem_core.chat.reply.reader import RawCall
+from kvmem_core.chat.reply.trailing import TrailingCalls
 from kvmem_core.chat.template.vocabulary import alternation
 
-# "start" lasts until the reply shows what it is, and comes again after reasoning.
-Phase = Literal["start", "header", "reasoning", "text", "call"]
 Span = tuple[Phase, str]
 
 _RECIPIENT = re.compile("to=(?:functions\\.)?([^\\s\ud800-\udfff]+)")
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """What the reply to one prompt may hold, and the phase in which the prompt leaves it."""
-
-    markup: Markup
-    spec: OutputSpec
-    syntax: Syntax
-    phase: Phase
-    may_think: bool
-    prefilled: bool
-
-    @property
-    def calls_in_headers(self) -> bool:
-        return self.markup.channels is not None and self.syntax is not self.markup.builtin
 
 
 class Markers:
@@ -60,19 +40,26 @@ class Scanner:
     def __init__(self, expectation: Expectation) -> None:
         self.phase: Phase = expectation.phase
         self.ended = False
+        self.reasoning_tokens = 0  # without the markers around them
         self._expectation = expectation
         self._markup = markup = expectation.markup
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self._thought = self._aside = False
+        self._thought = self._aside = self._owes_answer = False
         self._triggers = _triggers(expectation)
-        # Inside constrained JSON, or in the middle of prose, a brace is only a brace.
-        inline = [trigger for trigger in self._triggers if trigger[0] not in "{["]
-        if expectation.spec.schema is not None:
-            inline = []
-        channels = markup.channels
-        self._text_ends = Markers([*inline, channels.end] if channels else inline)
+        spec, channels = expectation.spec, markup.channels
+        # Inside constrained JSON, a tag is only text.
+        tag = expectation.syntax.trigger if self._triggers and spec.schema is None else ""
+        self._text_ends = Markers(list(filter(None, [tag, channels and channels.end])))
         self._reasoning_ends = Markers([channels.end if channels else markup.think_close])
+        self._trailing = TrailingCalls(expectation) if spec.callable else None
+        self._trailing_phase: Phase = "text"
+
+    @property
+    def may_end(self) -> bool:
+        """False from the start of reasoning until an answer or a call has come of it."""
+        owed = self.phase == "reasoning" or self._owes_answer
+        return not owed or bool(self._trailing and self._trailing.calls())
 
     @property
     def free(self) -> bool:
@@ -89,25 +76,48 @@ class Scanner:
         else:
             self._held += self._decoder.decode(vocabulary.piece(token))
         spans: list[Span] = []
+        first = self.phase
         while not self.ended:
             phase = self.phase
-            if text := self._advance():
-                spans.append((phase, text))
-            if self.phase == phase:
+            text = self._advance()
+            spans += self._spans(phase, text)
+            if self.phase == phase and not (text and self._held):
                 break
+        self.reasoning_tokens += first == self.phase == "reasoning"
+        if self.phase in ("reasoning", "text", "call"):
+            self._owes_answer = self.phase == "reasoning"
         return spans
 
-    def flush(self) -> list[Span]:
-        """A character that was cut in half is dropped."""
+    def flush(self, *, cut: bool) -> tuple[list[Span], list[RawCall]]:
+        """Return the spans that were held back, and the calls that end the prose or reasoning.
+
+        A character that was cut in half is dropped.
+        """
         held, self._held = self._held, ""
-        if self.phase == "header" or not held:
-            return []
-        if self.phase == "start":
-            return [] if self._expectation.spec.required else [("text", self._trimmed(held))]
-        return [(self.phase, held)]
+        spans: list[Span] = []
+        if self.phase != "start":
+            spans = self._spans(self.phase, "" if self.phase == "header" else held)
+        elif not self._expectation.spec.required:
+            spans = self._spans("text", self._trimmed(held))
+        if self._trailing is None:
+            return spans, []
+        if not cut and (calls := self._trailing.calls()):
+            return spans, calls
+        return [*spans, (self._trailing_phase, self._trailing.release())], []
+
+    def _spans(self, phase: Phase, text: str) -> list[Span]:
+        """Pass prose and reasoning by the search for a call at the reply's end."""
+        trailing, spans = self._trailing, []
+        if trailing and (text or self.phase == "call") and phase != self._trailing_phase:
+            spans.append((self._trailing_phase, trailing.release()))
+            trailing = self._trailing = TrailingCalls(self._expectation)
+            self._trailing_phase = phase
+        searched = phase == "reasoning" or (phase == "text" and not self._expectation.spec.forced)
+        spans.append((phase, trailing.feed(text) if trailing and searched and text else text))
+        return [span for span in spans if span[1]]
 
     def _advance(self) -> str:
-        """Returns the text that is now known to belong to the current phase."""
+        """Return the text that is now known to belong to the current phase."""
         text = ""
         if self.phase == "start":
             self._begin()
@@ -124,11 +134,19 @@ class Scanner:
                     self._held = ""  # the rest of this token was sampled with no mask
         else:
             text, marker, self._held = self._text_ends.split(self._held)
-            if marker in self._triggers:
-                self.phase, self._held = "call", self._triggers[marker] + self._held
+            if marker in self._triggers and text:
+                self._held = marker + self._held  # it is judged by the text before it
+            elif marker in self._triggers and self._quoting:
+                text = marker
+            elif marker in self._triggers:
+                self.phase, self._held = "call", marker + self._held
             elif marker:
                 self.phase, self.ended = "header", not self._aside
         return text
+
+    @property
+    def _quoting(self) -> bool:
+        return bool(self._trailing and self._trailing_phase == "text" and self._trailing.quoting)
 
     def _begin(self) -> None:
         markup = self._markup
@@ -173,7 +191,7 @@ class Scanner:
 
 
 def _triggers(expectation: Expectation) -> dict[str, str]:
-    """Each text that starts a call, and the same start in the model's proper syntax."""
+    """Map each text that opens a reply with a call to the same start in the proper syntax."""
     syntax, spec = expectation.syntax, expectation.spec
     if not spec.callable or expectation.calls_in_headers:
         return {}

@@ -1,6 +1,7 @@
 """The markers in one model's replies: ends of turns, reasoning and tool calls, as marked text."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,9 @@ from kvmem_core.chat.template.vocabulary import Vocabulary
 from kvmem_core.chat.values import SURROGATE, Json, dumps
 
 _QUESTION, _ANSWER, _RESULT, _ABOUT = "probequestion", "probeanswer", "proberesult", "probeabout"
+_THOUGHT = "probethought"
+_EXAMPLE = {"parameter": "value"}
+_THINK_TAG = re.compile(r"<(?:\w+:)?think>|\[THINK\]")
 _TOOL = {
     "type": "function",
     "function": {
@@ -31,29 +35,41 @@ class Channels:
     body: str
     end: str
     restart: str
-    # Harmony models put the recipient after the channel, though their template puts it before.
-    usual_call: tuple[str, str] | None = None
+    # Harmony models vary a call's header: its channel, where the recipient is, and the type.
+    call_channels: tuple[str, ...] = ()
+    call_types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class NativeTools:
+class ToolFormat:
+    """How tools reach one model. kvmem writes the `builtin_parts`, and the template the rest.
+
+    `instructions` tell the model its syntax, where the template does not.
+    """
+
     syntax: Syntax
-    string_arguments: bool
-    text_beside_calls: bool
-    end_token: int | None
+    builtin_parts: tuple[str, ...] = ()
+    instructions: str = ""
+    string_arguments: bool = False
+    text_beside_calls: bool = True
+    end_token: int | None = None
 
 
 class Markup:
+    """Learnt by rendering sample conversations through the template."""
+
     def __init__(self, tokenizer: Any, template: Template, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._template = template
         self._mark = vocabulary.mark
         self.vocabulary = vocabulary
-        self.builtin = builtin.syntax(self._mark)
         self.channels = self._channels()
-        think = (tokenizer.think_start or "<think>", tokenizer.think_end or "</think>")
-        if not tokenizer.has_thinking and "[THINK]" in vocabulary.controls:
-            think = ("[THINK]", "[/THINK]")
+        self.pythonic = builtin.pythonic(self._mark)
+        plain = builtin.syntax(self._mark)
+        example = builtin.calls(plain, vocabulary.spell, [("tool name", _EXAMPLE)])
+        instructions = builtin.instructions(example, one_block=True)
+        self.builtin = ToolFormat(plain, ("tools", "calls", "results"), instructions)
+        think = self._think_tags()
         self.think_open, self.think_close = map(self._mark, think)
         self.thinks = think[1] in vocabulary.controls or think[1] in template.source
         turn = [say("user", _QUESTION), say("assistant", _ANSWER), say("user", "a")]
@@ -62,17 +78,50 @@ class Markup:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """Many checkpoints list only the end of a document, not what their template ends on."""
-        learnt = self.native.end_token if self.native else None
-        return self._turn_ends | ({learnt} if learnt is not None else set())
+        return self._turn_ends | ({self.tools.end_token} - {None})  # type: ignore[return-value]
 
     @cached_property
-    def native(self) -> NativeTools | None:
-        """None unless the template shows tools, calls and results, in a syntax that we can hold."""
-        if _ABOUT not in self._template.attempt([say("user", "a")], [_TOOL]):
-            return None
-        for strings in (False, True):
-            if native := self._learn(strings):
-                return native
+    def tools(self) -> ToolFormat:
+        """Whatever parts of tool calling the template has, with built-in ones for the rest."""
+        listing = self._template.attempt([say("user", "a")], [_TOOL])
+        if learnt := self._learn(strings=False) or self._learn(strings=True):
+            return learnt if _ABOUT in listing else self.with_own_listing(learnt)
+        if _ABOUT not in listing:
+            return self.builtin
+        turns = [say("user", "a"), say("assistant", "a"), say("tool", _RESULT)]
+        parts = (
+            ("calls",)
+            if _RESULT in self._template.attempt(turns, [_TOOL])
+            else ("calls", "results")
+        )
+        if builtin.JSON_TAG in listing:
+            return ToolFormat(builtin.hermes(self._mark), parts)
+        if builtin.PYTHONIC_TAG in self.vocabulary.controls:
+            return ToolFormat(self.pythonic, parts)
+        return replace(self.builtin, builtin_parts=parts)
+
+    def with_own_listing(self, tools: ToolFormat) -> ToolFormat:
+        """Return the same format with the tools listed by kvmem, beside an example of a call."""
+        if "calls" in tools.builtin_parts:
+            example = builtin.calls(tools.syntax, self.vocabulary.spell, [(NAME, _EXAMPLE)])
+        else:
+            example = self.vocabulary.spell(self._section([_EXAMPLE], tools.string_arguments)[0])
+        told = builtin.instructions(example.replace(NAME, "tool_name"), one_block=False)
+        return replace(
+            tools,
+            builtin_parts=tuple(dict.fromkeys(["tools", *tools.builtin_parts])),
+            instructions=tools.instructions or ("" if self.channels else told),
+        )
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """The field of a message from which the template takes reasoning, if it takes any."""
+        for field in ("reasoning_content", "thinking", "reasoning"):
+            for text in ("", _ANSWER):
+                turn = self._turn([{"key": "a"}], self.tools.string_arguments, text)
+                turn[1][field] = _THOUGHT
+                if _THOUGHT in self._template.attempt(turn, [_TOOL]):
+                    return field
         return None
 
     def call_id(self, name: str, number: int) -> str:
@@ -103,6 +152,18 @@ class Markup:
             ends -= {self._leading_token(self.channels.end)}
         return frozenset(ends)
 
+    def _think_tags(self) -> tuple[str, str]:
+        tokenizer, controls = self._tokenizer, self.vocabulary.controls
+        if tokenizer.has_thinking:
+            return tokenizer.think_start, tokenizer.think_end
+        for tag in (*controls, *_THINK_TAG.findall(self._template.source)):
+            closer = f"{tag[0]}/{tag[1:]}"
+            if _THINK_TAG.fullmatch(tag) and (
+                closer in controls or closer in self._template.source
+            ):
+                return tag, closer
+        return "<think>", "</think>"
+
     def _leading_token(self, marked: str) -> int | None:
         return self.vocabulary.tokens_by_symbol.get(marked.lstrip()[:1])
 
@@ -117,36 +178,44 @@ class Markup:
         headers = [
             mark(f"<|channel|>{name}") + body for name in ("analysis", "final", "commentary")
         ]
-        usual = mark("<|channel|>commentary to=functions."), mark(" <|constrain|>json") + body
-        return Channels(headers[0], headers[1], headers[2], body, mark("<|end|>"), restart, usual)
+        channels = tuple(mark(f"<|channel|>{name}") for name in ("commentary", "analysis"))
+        types = tuple(map(mark, (" <|constrain|>json", "<|constrain|>json", " json", " code", "")))
+        end = mark("<|end|>")
+        return Channels(headers[0], headers[1], headers[2], body, end, restart, channels, types)
 
     def _reply_part(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         return self._mark(self._template.attempt(messages, tools).partition(_QUESTION)[2])
 
-    def _learn(self, strings: bool) -> NativeTools | None:
+    def _learn(self, *, strings: bool) -> ToolFormat | None:
+        """None unless the template writes calls and results, in a syntax that we can hold."""
         start = self._mark(self._tokenizer.tool_call_start or "")
         syntax = learn(lambda calls: self._section(calls, strings)[0], start)
         if syntax is None or not syntax.open.strip():
             return None
+        turn = self._turn([{"key": "a"}], strings)
+        if self._reply_part(turn + turn[1:], [_TOOL]).count(syntax.open + NAME) < 2:
+            return None  # DeepSeek V3's template garbles every call after the first
         following = self._section([{"key": "a"}], strings)[1]
         beside = _ANSWER in self._exchange([{"key": "a"}], strings, _ANSWER)
-        return NativeTools(syntax, strings, beside, self._leading_token(following))
+        return ToolFormat(syntax, (), "", strings, beside, self._leading_token(following))
 
-    def _exchange(self, arguments: list[Json], strings: bool, text: str = "") -> str:
-        """An old turn with these calls, from the end of the question to the first result."""
+    def _turn(self, arguments: list[Json], strings: bool, text: str = "") -> list[Json]:
+        """Return a question, a reply with these calls, and their results."""
         ids = [self.call_id(NAME, at) for at in range(len(arguments))]
         functions = [{"name": NAME, "arguments": dumps(a) if strings else a} for a in arguments]
         calls = [
             {"id": call_id, "type": "function", "function": function}
             for call_id, function in zip(ids, functions, strict=True)
         ]
-        messages = [
+        return [
             say("user", _QUESTION),
             say("assistant", text) | {"tool_calls": calls},
             *(say("tool", _RESULT) | {"name": NAME, "tool_call_id": call_id} for call_id in ids),
-            say("assistant", "a"),
-            say("user", "a"),
         ]
+
+    def _exchange(self, arguments: list[Json], strings: bool, text: str = "") -> str:
+        """Return an old turn with these calls, from the end of the question to the first result."""
+        messages = [*self._turn(arguments, strings, text), say("assistant", "a"), say("user", "a")]
         before, found, _ = self._reply_part(messages, [_TOOL]).partition(_RESULT)
         return before if found else ""
 

@@ -30,7 +30,7 @@ class Fields:
     empty: str
     quoted: bool = False  # strings are JSON strings, like any other value
     nests: bool = False  # objects and arrays use this syntax too, not JSON
-    sorts: bool = False
+    tagged: bool = False  # values end with tags that are plain text, whose line breaks may vary
 
     @property
     def terminator(self) -> str:
@@ -55,14 +55,42 @@ class Syntax:
     def head(self, name: str) -> str:
         return name + self.after_name.replace(NAME, name)
 
+    @property
+    def inner_open(self) -> str:
+        """What starts a call whose outer tag is left out."""
+        return self.open[len(self.trigger) :].lstrip()
+
+    @property
+    def inner_close(self) -> str:
+        """What ends a call whose outer tag is left out."""
+        tag = re.compile(rf"\s*(<[^<>]+>|{SURROGATE.pattern})\Z")
+        return tag.sub("", self.close) if self.trigger else self.close
+
+    @property
+    def optional_tags(self) -> bool:
+        """Whether each call has outer tags of its own, and is plainly a call without them."""
+        wrapped = self.between is not None and self.between.startswith(self.close)
+        whole = self.fields is None or self.fields.tagged
+        return bool(self.trigger and self.inner_open and wrapped and whole)
+
+    @property
+    def symbols(self) -> set[str]:
+        """The control tokens that calls are written with."""
+        fields = self.fields
+        inside = (*fields.opens, *fields.joins) if fields else ()
+        return set(SURROGATE.findall("".join([self.open, self.after_name, self.close, *inside])))
+
     def bare_triggers(self, name: str) -> dict[str, str]:
-        """How a call to this tool starts when its outer tag is left out, and what that means."""
-        inner = self.open[len(self.trigger) :].lstrip()
-        if not inner:
+        """Map the starts of a call to this tool that lack its outer tag to the proper start."""
+        if not self.inner_open:
             return {}
-        rest = name + self.after_name[:1]
-        spellings = (inner, inner.replace(" ", ""), inner.replace("{", "{\n  "))
-        return {spelling + rest: self.open + rest for spelling in spellings}
+        head = self.head(name).rstrip()
+        if self.fields:
+            head = shared_start(head, name + self.fields.empty.replace(NAME, name) + self.close)
+        usual = self.inner_open + head
+        typed = usual.replace('{"name"', '{"type": "function", "name"')
+        spellings = (usual, typed, usual.replace(" ", ""), typed.replace(" ", ""))
+        return dict.fromkeys(spellings, self.open + head)
 
 
 def learn(section: Callable[[list[Json]], str], known_trigger: str) -> Syntax | None:
@@ -82,7 +110,36 @@ def learn(section: Callable[[list[Json]], str], known_trigger: str) -> Syntax | 
     else:
         return None
     between = two.partition(last)[2].partition(NAME)[0] if two.count(last) == 2 else None
-    return Syntax(opening, after_name, between, close, _trigger(opening, known_trigger), fields)
+    trigger = _trigger(opening, known_trigger)
+    return _with_whole_tags(Syntax(opening, after_name, between, close, trigger, fields))
+
+
+def _with_whole_tags(syntax: Syntax) -> Syntax:
+    """Make the end of the arguments reach through the tag that closes the call.
+
+    A value may quote its own closing tag, so only the tag after that one shows where it ends.
+    """
+    fields, between = syntax.fields, syntax.between
+    if fields is None or fields.quoted:
+        return syntax
+    tags = re.match(r"(\s*<[^<>]+>){2}", fields.ends[0] + syntax.close)
+    moved = tags[0][len(fields.ends[0]) :] if tags else ""
+    if not moved or SURROGATE.search(fields.joins[0] + fields.ends[0] + moved):
+        return syntax
+    if between is not None and not between.startswith(moved):
+        return syntax
+    ends = fields.ends[0] + moved, fields.ends[1] + moved
+    return replace(
+        syntax,
+        between=between and between.removeprefix(moved),
+        close=syntax.close.removeprefix(moved),
+        fields=replace(fields, ends=ends, empty=fields.empty + moved, tagged=True),
+    )
+
+
+def loosely(tags: str, escape: Callable[[str], str]) -> str:
+    """Return a regex for some tags, with any little space between them."""
+    return r"[ \t\r\n]{0,8}".join(map(escape, re.split(r"(?<=>)\s*(?=<)", tags.strip())))
 
 
 def _learn_fields(
@@ -102,13 +159,11 @@ def _learn_fields(
     endings = [end_text, end_other, after_name({})]
     close = shared_start(*(ending[::-1] for ending in endings))[::-1]
     end_text, end_other, empty = (ending.removesuffix(close) for ending in endings)
-    reordered = after_name({_B: _NUMBER, _A: _TEXT})
     fields = Fields(
         (open_text, open_other),
         (join_text, join_other),
         (end_text, end_other),
         empty,
-        sorts=reordered.find(_A) < reordered.find(_B),
     )
     if open_text in (open_other + "'", open_other + '"'):
         return first, replace(fields, quoted=True), close

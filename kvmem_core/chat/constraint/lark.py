@@ -1,0 +1,69 @@
+"""Collects the rules of one grammar, in llguidance's dialect of Lark."""
+
+import time
+from collections.abc import Hashable
+
+from kvmem_core.chat.values import dumps
+
+_MAX_RULES = 20_000
+_SECONDS = 2.0
+
+
+class Lark:
+    """Raises TimeoutError once the grammar has cost too many rules or too much CPU time.
+
+    A grammar tracks a limited number of an object's keys. For more, it is built once for each
+    `part` below `parts`, and a token must suit them all.
+    """
+
+    def __init__(self, tokens_by_symbol: dict[str, int], part: int) -> None:
+        self.part, self.parts = part, 1
+        self.deadline = time.thread_time() + _SECONDS
+        self._tokens = tokens_by_symbol
+        self._lines: list[str] = []
+        self._known: dict[Hashable, str] = {}
+        self._count = 0
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def name(self) -> str:
+        """Return a new name, to be defined later."""
+        self._count += 1
+        if self._count > _MAX_RULES or time.thread_time() > self.deadline:
+            raise TimeoutError
+        return f"r{self._count}"
+
+    def define(self, name: str, *options: str) -> None:
+        self._lines.append(f"{name}: " + "\n | ".join(options))
+
+    def rule(self, *options: str, attributes: str = "") -> str:
+        """Return the name of a rule for any of the options."""
+        if (options, attributes) not in self._known:
+            name = self._known[options, attributes] = self.name()
+            self.define(name + attributes, *options)
+        return self._known[options, attributes]
+
+    def terminal(self, expression: str) -> str:
+        """Return the name of one lexeme. Only there do `&` and `~` work."""
+        if expression not in self._known:
+            name = self._known[expression] = self.name().upper()
+            self.define(name, expression)
+        return self._known[expression]
+
+    def literal(self, marked: str, *, optional_space: bool = False) -> str:
+        """Return marked text, a character a lexeme: the lexer never backs out of a longer one."""
+        return (
+            " ".join(
+                f"<[{self._tokens[c]}]>"
+                if c in self._tokens
+                else dumps(c) + "?" * (optional_space and c == "\n")
+                for c in marked
+            )
+            or '""'
+        )
+
+
+def escaped(text: str) -> str:
+    """Return a regex for exactly this text."""
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)

@@ -1,0 +1,1 @@
+"""JSON Schema: one normal form for every draft, its alternatives, and bounded validation."""
