@@ -69,7 +69,9 @@ class Run:
 
     def wander(self, rng):
         """Random allowed tokens, with a taste for those that close something."""
-        closers = [t for t, p in enumerate(self.pieces) if p[:1] in b'"]},<' or p.startswith(b"[T")]
+        closers = [
+            t for t, p in enumerate(self.pieces) if p[:1] in b"'\"]},<)" or p.startswith(b"[T")
+        ]
         for _ in range(1500):
             allowed = self.allowed()
             if self.parser.done:
