@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Mapping
@@ -86,7 +87,7 @@ class _Controls(Fields):
     )
     logit_bias: Any = None
     reasoning_effort: Any = None
-    reasoning_budget: Any = None
+    reasoning_budget: Annotated[Any, BeforeValidator(_negative_as_none)] = None
     template_date: Any = None
     template_args: dict[str, Any] | None = Field(
         None, validation_alias=AliasChoices("template_args", "chat_template_kwargs")
@@ -110,7 +111,8 @@ class Body(_Controls):
         for name, instead in refused.items():
             if body.get(name) not in (None, False, "", "none", []):
                 raise unsupported(name, "is not supported" + f"; use {instead}" * bool(instead))
-        known = (*cls.model_fields, "repeat_penalty", "chat_template_kwargs", *cls.IGNORED)
+        aliases = (getattr(f.validation_alias, "choices", ()) for f in cls.model_fields.values())
+        known = (*cls.model_fields, *itertools.chain(*aliases), *cls.IGNORED)
         if unknown := sorted(name[:64] for name in body.keys() - {*known, *refused}):
             _report_unknown(tuple(unknown[:16]), known)
         try:

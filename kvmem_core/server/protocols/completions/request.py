@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 
 from kvmem_core.server.failures import RefusedError, unsupported
 from kvmem_core.server.protocols.fields import (
@@ -23,11 +23,22 @@ class _StreamOptions(Fields):
 
 
 class _Reasoning(Fields):
-    """OpenRouter's spelling."""
+    """Other servers' switches: an object as at OpenRouter or DeepSeek, a flag, or an effort."""
 
     enabled: bool | None = None
     effort: Effort | None = None
-    max_tokens: Any = None
+    max_tokens: Any = Field(
+        default=None, validation_alias=AliasChoices("max_tokens", "budget_tokens")
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_object(cls, value: Any) -> Any:
+        if isinstance(value, bool | str):
+            return {"enabled" if isinstance(value, bool) else "effort": value}
+        if isinstance(value, dict) and "type" in value:
+            return value | {"enabled": value["type"] != "disabled"}
+        return value
 
 
 class Completion(Body):
@@ -52,8 +63,10 @@ class Completion(Body):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     reasoning_effort: Effort | None = None
-    reasoning: _Reasoning = _Reasoning()
-    enable_thinking: bool | None = None
+    reasoning: _Reasoning = Field(
+        _Reasoning(),
+        validation_alias=AliasChoices("reasoning", "thinking", "enable_thinking", "think"),
+    )
     modalities: list[str] | None = None
     prompt_cache_key: Any = None
     stream_options: _StreamOptions = _StreamOptions()
@@ -74,7 +87,7 @@ class Completion(Body):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=self.stop,
             top_logprobs=self.top_logprobs if self.logprobs else None,
-            reasoning=self.enable_thinking if reasoning.enabled is None else reasoning.enabled,
+            reasoning=reasoning.enabled,
             reasoning_effort=reasoning.effort,
             reasoning_budget=reasoning.max_tokens,
         )
