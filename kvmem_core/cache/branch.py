@@ -1,6 +1,7 @@
 """An agent's conversations, and which of them a prompt goes on with."""
 
 import functools
+import hashlib
 import json
 import uuid
 from collections.abc import Sequence
@@ -14,8 +15,6 @@ from kvmem_core.cache.keys import Entries, Tokens, common_length
 # A prompt is compared with this many of its agent's branches, however many there are.
 MATCHING = 4  # those that share the most messages with it
 RECENT = 6  # and the latest, in case its first messages were edited
-
-UNNAMED = "system/"  # starts the id of a caller that gives none, and has a system prompt
 
 
 class Name(NamedTuple):
@@ -47,6 +46,12 @@ class Branch:
     @functools.cached_property
     def digests(self) -> list[int]:
         return message_digests(self.name, self.tag, self.messages)
+
+
+def anonymous_suffix(messages: Sequence[dict[str, Any]]) -> str:
+    """Return how the id of a caller that gives none ends: with a hash of its first message."""
+    text = str(messages[0].get("content")).encode(errors="replace")
+    return f"/{hashlib.sha256(text).hexdigest()[:12]}"
 
 
 def message_digests(name: Name, tag: str, messages: Sequence[dict[str, Any]]) -> list[int]:

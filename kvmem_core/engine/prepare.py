@@ -1,12 +1,11 @@
 """Turning a call's messages and options into a request, on the caller's thread."""
 
-import hashlib
 import json
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvmem_core.cache.branch import UNNAMED, Name
+from kvmem_core.cache.branch import Name, anonymous_suffix
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.request import Request
@@ -90,7 +89,5 @@ def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
 
 def default_agent(messages: list[dict[str, Any]]) -> str:
     """Make an id for a caller that gives none: from the system prompt, else the first message."""
-    first = messages[0]
-    kind = UNNAMED if first["role"] in ("system", "developer") else "chat/"
-    digest = hashlib.sha256(str(first.get("content")).encode(errors="replace")).hexdigest()
-    return f"{kind}{digest[:12]}"
+    kind = "system" if messages[0]["role"] in ("system", "developer") else "chat"
+    return kind + anonymous_suffix(messages)

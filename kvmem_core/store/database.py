@@ -16,6 +16,8 @@ from kvmem_core.store.files import FORMAT_VERSION, DamageError
 
 Transaction = contextlib.AbstractContextManager[sqlite3.Connection]
 
+_LAST_FORMAT = 255  # a higher number is a changed bit
+
 # Checkpoints are ours to make, since each is followed by a wipe.
 _SETTINGS = """
 PRAGMA synchronous = FULL;
@@ -140,17 +142,18 @@ class Database:
         return self._transaction(self._writer, "BEGIN IMMEDIATE")
 
     def version(self) -> int:
-        """Return the catalog's format, or 0 if there is none. A newer one raises, untouched."""
+        """Return the catalog's format, or 0 if it has none. A newer one raises, untouched."""
         if self.path and not os.path.lexists(self.path):
             return 0
         with self.reading() as sql:
             version = int(sql.execute("PRAGMA user_version").fetchone()[0])
-        if version > FORMAT_VERSION:
+            ours = not self.path or sqlite_file.has_our_header(self._reader.descriptor)
+        if FORMAT_VERSION < version <= _LAST_FORMAT:
             raise NewerFormatError(
                 f"{self.path} has store format {version}, and this kvmem reads format "
                 f"{FORMAT_VERSION}; upgrade kvmem, or choose another cache_dir"
             )
-        return version
+        return version if ours and version == FORMAT_VERSION else 0
 
     def create(self) -> None:
         """Make the tables of an empty catalog."""

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from sqlite3 import Connection
+from typing import Literal
 
 import numpy as np
 
@@ -50,7 +51,8 @@ class Folder:
 
     def open(self) -> None:
         """Create or mend the folder now, if it needs that. Any later write tries again."""
-        if not self._is_current() or (self.folder and disk.was_interrupted(self.folder / "lock")):
+        interrupted = self.folder and disk.was_interrupted(self.folder / "lock")
+        if self._state() != "current" or interrupted:
             with self.exclusive():
                 pass
 
@@ -211,31 +213,31 @@ class Folder:
             self.drop_damaged()
             yield
 
-    def _is_current(self) -> bool:
-        """Whether the catalog opens, with every table. False also if it seems damaged."""
+    def _state(self) -> Literal["current", "older", "void", "suspect"]:
+        """Say whether the catalog has every table, lacks the later ones, or is none at all."""
         try:
-            if self.database.version() <= 0:
-                return False
+            if not self.database.version():
+                return "void"
             with self.database.reading() as sql:
-                return bool(sql.execute(schema.HAS_ADDITIONS).fetchone())
+                return "current" if sql.execute(schema.HAS_ADDITIONS).fetchone() else "older"
         except StorageError:
             if not self.database.suspicion:
                 raise
-            return False
+            return "suspect"
 
     def _mend_catalog(self) -> None:
         path = self.database.path
         assert path
-        current, suspicion = self._is_current(), self.database.suspicion
-        if current and (not suspicion or suspicion in self._unfounded):
-            self.database.suspicion = None
-            return
-        if cause := recovery.find_damage(path, self.pages) if path.exists() else "it is missing":
-            self._rebuild(cause)
-        elif not current:
-            self._upgrade()
-        elif suspicion and "malformed" not in suspicion:
-            self._unfounded.add(suspicion)
+        state, suspicion = self._state(), self.database.suspicion
+        if state == "void":
+            self._rebuild("its header is wrong" if path.exists() else "it is missing")
+        elif state != "current" or (suspicion and suspicion not in self._unfounded):
+            if cause := recovery.find_damage(path, self.pages):
+                self._rebuild(cause)
+            elif state == "older":
+                self._upgrade()
+            elif suspicion and "malformed" not in suspicion:  # our own fault, which may recur
+                self._unfounded.add(suspicion)
         self.database.suspicion = None
 
     def _rebuild(self, cause: str) -> None:

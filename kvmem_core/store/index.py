@@ -68,15 +68,15 @@ def matching(sql: Connection, name: Name, digests: Sequence[int]) -> list[Versio
     return sharing(digests[depth - 1]) if depth else []
 
 
-def latest_of_others(sql: Connection, namespace: str, prefix: str, count: int) -> list[Version]:
-    """Return the latest branch of some recently used agents whose ids start with `prefix`."""
+def latest_unnamed(sql: Connection, namespace: str, count: int) -> list[str]:
+    """Return the latest branch's id for some recently used agents whose ids end in a hash."""
     rows = sql.execute(
-        """SELECT id, tag, max(last_used) AS used FROM
+        """SELECT id, max(last_used) AS used FROM
             (SELECT * FROM branches ORDER BY last_used DESC LIMIT 256)
-        WHERE namespace = ? AND instr(agent, ?) = 1 GROUP BY agent ORDER BY used DESC LIMIT ?""",
-        (namespace, prefix, count),
+        WHERE namespace = ? AND agent GLOB ? GROUP BY agent ORDER BY used DESC LIMIT ?""",
+        (namespace, "*/" + "[0-9a-f]" * 12, count),
     )
-    return [Version(*row) for row in rows]
+    return [id for id, _ in rows]
 
 
 def next_victim(sql: Connection, spare: Collection[str]) -> Version | None:

@@ -23,6 +23,7 @@ def put(store: Store, owner: Name, key: str, value: dict[str, Any]) -> None:
             raise StorageError(f"disk_budget cannot hold a record of {format_size(len(data))}")
         with store.changing() as sql:
             sql.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", row)
+        store.make_room(0)
 
 
 def get(store: Store, namespace: str, key: str) -> dict[str, Any] | None:

@@ -78,13 +78,9 @@ def _check(sql: Connection, pages: Path) -> None:
         if not condition:
             raise files.DamageError(cause)
 
-    require(sql.execute("PRAGMA user_version").fetchone()[0] > 0, "it has no format number")
     verdict = sql.execute("PRAGMA integrity_check(1)").fetchone()[0]
     require(verdict == "ok", verdict)
-    with contextlib.closing(Database(None)) as sample:
-        sample.create()
-        with sample.reading() as empty:
-            require(_definitions(sql) <= _definitions(empty), "its tables have changed")
+    require(_definitions(sql) <= _own_definitions(), "its tables have changed")
     for table in schema.COLUMNS.keys() & {name for name, _ in _definitions(sql)}:
         for row in sql.execute(f"SELECT * FROM {table}"):
             require(_table_of(row) == table, f"a row of {table} has changed")
@@ -98,6 +94,13 @@ def _check(sql: Connection, pages: Path) -> None:
 def _definitions(sql: Connection) -> set[tuple[str, str]]:
     query = "SELECT name, sql FROM sqlite_master WHERE sql NOT NULL AND name NOT LIKE 'sqlite%'"
     return set(sql.execute(query))
+
+
+def _own_definitions() -> set[tuple[str, str]]:
+    with contextlib.closing(Database(None)) as empty:
+        empty.create()
+        with empty.reading() as sql:
+            return _definitions(sql)
 
 
 def _header(pages: Path, name: str) -> files.Header | None:

@@ -18,6 +18,12 @@ _VALUE_BYTES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0)  # by serial type: NULL, integers,
 _MALFORMED = (ValueError, IndexError, struct.error)
 
 
+def has_our_header(descriptor: int) -> bool:
+    """Whether a file is a database with our page size, a write-ahead log and `auto_vacuum`."""
+    header = os.pread(descriptor, _FILE_HEADER, 0)
+    return header.startswith(_MAGIC + PAGE_BYTES.to_bytes(2) + b"\2\2") and any(header[52:56])
+
+
 def logged_pages(log: bytes) -> set[int]:
     """Return the numbers of the pages that a write-ahead log changes."""
     return {number for number, _, _ in _frames(log)}

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from sqlite3 import Connection
 from typing import Any
 
-from kvmem_core.cache.branch import RECENT, UNNAMED, Branch, Name, message_digests
+from kvmem_core.cache.branch import RECENT, Branch, Name, anonymous_suffix, message_digests
 from kvmem_core.cache.keys import Chain, Entries, root_id
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
@@ -63,8 +63,8 @@ class Residents:
                     self.forget(name)
                 agent = self._agent(name)
                 self._refresh(sql, agent, lookup, branches)
-                if messages and not agent.seen and name.agent.startswith(UNNAMED):
-                    lookup.cousin = self._cousin(sql, agent, messages[0])
+                if not agent.seen and not agent.salt and _is_unnamed(name, messages):
+                    lookup.cousin = self._cousin(sql, name.namespace, messages[0])
         except StorageError:  # what memory knows is still right
             agent, lookup.loss = self._agent(name), explain.UNREADABLE
         return agent, lookup
@@ -83,7 +83,7 @@ class Residents:
         """Add a turn's branch in place of those that it continues."""
         agent, id = held.agent, held.branch.id
         older = [agent.held[branch.id] for branch in replaced]
-        held.unsaved = True
+        held.unsaved = bool(self._store.folder)  # else its pages have nowhere to go
         held.replaces = {i for old in older for i in (old.branch.id, *old.replaces)} - {id}
         self._add(held, older)
         agent.seen, agent.other_model = True, False
@@ -210,18 +210,16 @@ class Residents:
         if index.was_evicted(sql, lookup.digests[agent.shared_messages(lookup.digests) :]):
             lookup.loss, lookup.resumes = explain.DROPPED, True
 
-    def _cousin(self, sql: Connection, agent: Agent, system: dict[str, Any]) -> Branch | None:
-        """Find the branch of an unnamed caller whose system prompt was nearly this one."""
-        if agent.salt:
-            return None
-        space, candidates = agent.name.namespace, []
-        for other in itertools.islice(reversed(self.agents.values()), 64):
-            if other.latest and other.name.namespace == space:
-                candidates += [other.latest.branch] * other.name.agent.startswith(UNNAMED)
-        stored = index.latest_of_others(sql, space, UNNAMED, RECENT)
-        read = (self._store.read_branch(sql, version.id) for version in stored)
-        branches = itertools.chain(candidates[:RECENT], read)
-        return next((b for b in branches if b and explain.resembles(b.messages[0], system)), None)
+    def _cousin(self, sql: Connection, namespace: str, system: dict[str, Any]) -> Branch | None:
+        """Find the branch of a recent unnamed caller whose system prompt was nearly this one."""
+        recent = itertools.islice(reversed(self.agents.values()), 4 * RECENT)
+        held = (a.latest.branch for a in recent if a.latest and a.name.namespace == namespace)
+        ids = index.latest_unnamed(sql, namespace, RECENT)
+        for branch in itertools.chain(held, (self._store.read_branch(sql, id) for id in ids)):
+            unnamed = branch and _is_unnamed(branch.name, branch.messages)
+            if branch and unnamed and explain.resembles(branch.messages[0], system):
+                return branch
+        return None
 
     def _add(self, held: Held, older: list[Held]) -> None:
         index, agent = self._pages.index, held.agent
@@ -259,3 +257,9 @@ class Residents:
                 del self.agents[agent.name]
                 for held in list(agent.held.values()):
                     self._drop(held)
+
+
+def _is_unnamed(name: Name, messages: list[dict[str, Any]]) -> bool:
+    """Whether an id was made from a system prompt."""
+    system = bool(messages) and messages[0]["role"] == "system"
+    return system and name.agent.endswith(anonymous_suffix(messages))
