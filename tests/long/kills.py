@@ -1,6 +1,6 @@
 """Kill an engine at random moments: no answer may be wrong, and no flushed turn lost.
 
-python -m tests.long.kills [200]
+python -m tests.long.kills [1000]
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from pathlib import Path
 from kvmem import Engine
 from kvmem_core.store import agents
 from kvmem_core.store.store import Store
-from tests.helpers import ROUNDING, follow_up
+from tests.helpers import BOUNDS, follow_up
 from tests.tiny import Stock, ask, build, conversation, text
 
 ARCHITECTURES = ["llama", "lfm2", "gemma3_text"]
@@ -23,11 +23,11 @@ ARCHITECTURES = ["llama", "lfm2", "gemma3_text"]
 def victim(model, folder, flushed, pipe, seed):
     """Check what earlier victims flushed, and then take turns until killed."""
     rng, stock = random.Random(seed), Stock(model)
-    engine = Engine(model, cache_dir=folder, kv_bits=16, kernels="portable")  # quick to start
+    engine = Engine(model, cache_dir=folder, kernels="portable")  # quick to start
     for name, (messages, tokens) in flushed.items():
         reply = ask(engine, messages, agent=name)
         assert reply.usage.cached_tokens >= tokens, reply.cache.reason
-        assert stock.error(messages, reply) < 10 * ROUNDING
+        assert stock.error(messages, reply) < BOUNDS[4]
     pipe.send(len(flushed))
     while True:
         name = rng.choice("abc")
@@ -80,4 +80,4 @@ def main(count):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 200)
+    main(int(sys.argv[1]) if sys.argv[1:] else 1000)

@@ -16,7 +16,7 @@ from kvmem import Engine
 from kvmem_core.store import agents, placement
 from kvmem_core.store.database import Database
 from kvmem_core.store.store import Store
-from tests.helpers import ROOT, ROUNDING, follow_up, page_files
+from tests.helpers import BOUNDS, ROOT, ROUNDING, follow_up, page_files
 from tests.tiny import ask, conversation, text
 
 WAL_HEADER, WAL_FRAME = 32, 24 + 4096
@@ -90,12 +90,16 @@ class Crashes:
             self.images.append(image)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
-def test_a_crash_anywhere_in_a_save(tiny, stock, tmp_path, monkeypatch, caplog, architecture):
+@pytest.mark.parametrize(
+    "architecture, bits",
+    [("llama", 4), ("lfm2", 16)]
+    + [pytest.param(*case, marks=pytest.mark.slow) for case in [("llama", 16), ("lfm2", 4)]],
+)
+def test_a_crash_anywhere_in_a_save(tiny, stock, tmp_path, monkeypatch, caplog, architecture, bits):
     model, folder, crashed = tiny(architecture), tmp_path / "cache", tmp_path / "crashed"
     monkeypatch.setattr(placement, "MERGE_FAN_IN", 2)  # so that this save compacts too
     first = conversation(text(100), "hello")
-    with Engine(model, cache_dir=folder, kv_bits=16) as engine:
+    with Engine(model, cache_dir=folder, kv_bits=bits) as engine:
         second = follow_up(first, ask(engine, first, agent="a"), text(110, 1))
         engine.flush()
         flushed = engine.agents.get("a").tokens
@@ -118,9 +122,9 @@ def test_a_crash_anywhere_in_a_save(tiny, stock, tmp_path, monkeypatch, caplog, 
         # Images that recover to the same files and the same branch give the same answer.
         if (state := (branch.last_used, *sorted(os.listdir(crashed / "pages")))) not in states:
             states.add(state)
-            with Engine(model, cache_dir=crashed, kv_bits=16) as engine:
+            with Engine(model, cache_dir=crashed, kv_bits=bits) as engine:
                 reply = ask(engine, third, agent="a")
-            assert stock(model).error(third, reply) < ROUNDING
+            assert stock(model).error(third, reply) < (ROUNDING if bits == 16 else BOUNDS[4])
             reused.append(reply.usage.cached_tokens)
     assert len(crashes.images) > 30 and len(states) == 3  # before, after, and compacted
     assert min(reused) == flushed and max(reused) > flushed + 110

@@ -1,0 +1,109 @@
+"""Conversations are kept until a budget needs the room, and the reason says when one was not."""
+
+import contextlib
+import time
+
+import pytest
+
+from kvmem import Engine, StorageError
+from kvmem_core.store import agents, catalog
+from kvmem_core.store.store import Store
+from tests.helpers import check, follow_up, inside
+from tests.store.fake import branch_of, save
+from tests.tiny import ask, conversation, text
+
+SYSTEM = text(100)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_forty_unnamed_conversations_all_resume(tiny, tmp_path, architecture):
+    # They all open with the same question, so only their later messages tell them apart.
+    talks = [conversation(SYSTEM, "hello", "yes?", text(150, n)) for n in range(40)]
+    for restarted in (False, True):
+        with Engine(tiny(architecture), cache_dir=tmp_path) as engine:
+            for _ in range(1 if restarted else 2):
+                replies = [ask(engine, messages, max_tokens=1) for messages in talks]
+                talks = [follow_up(*pair, "more") for pair in zip(talks, replies, strict=True)]
+            assert {reply.cache.match for reply in replies} == {"extend"}
+            assert all(r.usage.cached_tokens > 0.8 * r.usage.prompt_tokens for r in replies)
+            engine.flush()
+            assert [info.branches for info in engine.agents.list()] == [40]
+            check(engine)
+
+
+def test_a_turn_reads_no_more_of_the_catalog_as_branches_grow(tiny, tmp_path):
+    def instructions(count):
+        with contextlib.closing(Store(tmp_path, 1 << 30)) as store, store.changing() as sql:
+            for n in range(count):
+                catalog.write_branch(sql, branch_of("a", [SYSTEM, str(n)], 9, id=str(n)))
+        with Engine(tiny(), cache_dir=tmp_path) as engine:
+            messages = conversation(SYSTEM, str(count))
+            messages = follow_up(messages, ask(engine, messages, agent="a"), "more")
+            engine.flush()
+            steps, database = [], engine._worker.store.database
+            for transaction in (database.reading, database.writing):
+                with transaction() as sql:
+                    sql.set_progress_handler(lambda: steps.append(None), 10)
+            ask(engine, messages, agent="a")
+            engine.flush()
+            return len(steps)
+
+    assert instructions(40) * 1.2 > instructions(2000) > 0
+
+
+@pytest.mark.parametrize("disk", [True, False])
+def test_branches_that_were_never_resumed_go_first(tiny, tmp_path, disk):
+    budgets = {"disk_budget": "1MiB", "memory_budget": "900KiB"}
+    with Engine(
+        tiny(), cache_dir=tmp_path, **budgets | ({} if disk else {"disk_budget": 0})
+    ) as engine:
+        history = conversation(SYSTEM, text(200, "history"))
+        for _ in range(2):
+            history = follow_up(history, ask(engine, history), "more")
+        sides = [conversation(SYSTEM, text(200, n)) for n in range(16)]
+        sides = [follow_up(messages, ask(engine, messages), "more") for messages in sides]
+        with contextlib.suppress(StorageError):
+            engine.flush()
+        assert ask(engine, history).cache.match == "extend"
+        dropped = ask(engine, sides[0]).cache
+        assert "evicted" in dropped.reason and "differs" not in dropped.reason
+        assert dropped.lost_tokens > 200
+
+
+def test_a_disk_full_of_idle_conversations_still_admits_new_ones(tmp_path):
+    with contextlib.closing(Store(tmp_path, 1 << 20)) as store:
+        for n in range(80):
+            save(store, branch_of(f"old{n}", ["hi"], last_used=time.time() - 3600), 4000)
+        for n in range(3):
+            save(store, branch_of(f"new{n}", ["hi"], resumed=False), 4000)
+        kept = [info.id for info in agents.list_agents(store, None)]
+    assert kept[:4] == ["new2", "new1", "new0", "old79"] and "old0" not in kept
+
+
+def test_an_unnamed_callers_changed_system_prompt_is_named(tiny, tmp_path):
+    def at(hour):
+        return conversation(f"{SYSTEM} It is {hour} o'clock. {SYSTEM}", "hi")
+
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        assert "first turn" in ask(engine, at(1)).cache.reason
+        assert "system prompt changed" in ask(engine, at(2)).cache.reason
+        assert "first turn" in ask(engine, conversation(text(200, 1), "hi")).cache.reason
+        assert "first turn" in ask(engine, at(3), agent="named").cache.reason
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        cache = ask(engine, at(4)).cache
+        assert "messages[0] (system) differs at character 107" in cache.reason
+        assert cache.lost_tokens > 100
+        other = ask(engine, [at(4)[0], {"role": "user", "content": text(90)}]).cache
+        assert "another conversation" in other.reason and not other.lost_tokens
+
+
+def test_listing_agents_holds_up_no_turn(tiny, tmp_path):
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        ask(engine, conversation(SYSTEM, "hi"), agent="a")
+        engine.agents.evict("a")
+        with engine._worker.store.database.scanning():  # as a long listing does
+            assert ask(engine, conversation(SYSTEM, "hi"), agent="a").cache.source == "disk"
+        inside(
+            engine, lambda core: setattr(core.tiers.residents, "needs", None)
+        )  # hashes a history
+        assert [info.tier for info in engine.agents.list()] == ["hot"]
