@@ -179,6 +179,20 @@ def test_search_and_paging_reach_every_agent(page, fresh, monkeypatch):
     assert refusal.status_code == 400 and "pages must be" in refusal.text
 
 
+def test_a_turn_is_coloured_by_what_it_lost(page, fresh):
+    url, client = fresh
+    system = text(400)
+    for prompt in (system, system, system[:-100] + text(100, 1), text(400, 2)):
+        reply = client.chat(conversation(prompt, "Hello"), agent="drifting", max_tokens=1)
+    page.goto(url)
+    expect(page.locator("#turns tr")).to_have_count(4)
+    for index, colour in enumerate((RED, AMBER, GREY, GREY)):
+        expect(page.locator("#turns .why").nth(index)).to_have_css("color", colour)
+    lost = page.locator("#turns .lost").all_inner_texts()
+    assert int(lost[0]) == reply.cache.lost_tokens > reply.usage.prompt_tokens / 2
+    assert lost[2:] == ["0", "0"]
+
+
 def test_refused_and_cancelled_requests_get_a_row(page, tiny, tmp_path):
     model = tiny(max_position_embeddings=20_000)
     with serving(model, tmp_path) as url, Client(url) as client:
