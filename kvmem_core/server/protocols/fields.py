@@ -19,7 +19,6 @@ from pydantic import (
 )
 
 from kvmem_core.chat.prompt.messages import clean_messages
-from kvmem_core.chat.values import Copier
 from kvmem_core.engine.prepare import default_agent
 from kvmem_core.options import check_name
 from kvmem_core.server.failures import RefusedError, unsupported
@@ -152,7 +151,7 @@ def agent_id(key: Any, session: str | None) -> str | None:
 
 def first_message(messages: Any) -> list[Json]:
     """Check the first message alone, which is all that an unnamed caller's id depends on."""
-    return clean_messages(messages[:1] if isinstance(messages, list) else None, Copier())
+    return clean_messages(messages[:1] if isinstance(messages, list) else None)
 
 
 def readable_id(messages: list[Json]) -> str:

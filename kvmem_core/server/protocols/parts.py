@@ -1,18 +1,20 @@
 """A reply as a list of parts (reasoning, text, calls), which stream one after another.
 
-Every protocol sends a call's arguments as they come. The closing brace waits until the engine has
-validated the call, so that an invalid one never parses.
+Every protocol sends a call's arguments as they come. The engine keeps the closing brace back until
+it has validated the call, so an invalid one never parses.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from kvmem_core.engine.engine import Engine
-from kvmem_core.types import Chunk, Reply
+from kvmem_core.types import Chunk, Reply, TokenLogprob
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
 @dataclass(eq=False)
@@ -25,7 +27,7 @@ class Part:
     name: str = ""
     text: str = ""
     state: Literal["open", "done", "cut", "invalid"] = "open"
-    error: str = ""
+    error: str = "it was not finished"
     sent: int | None = None  # how much of `text` has gone out; None before its start has
 
     @property
@@ -68,10 +70,7 @@ class Parts:
             part = self.all[self._current]
             if part.sent is None:
                 yield Step("start", part)
-            ready = part.text
-            if part.kind == "call" and part.state == "open":
-                ready = ready.rstrip().removesuffix("}")
-            piece, part.sent = ready[part.sent :], max(len(ready), part.sent or 0)
+            piece, part.sent = part.text[part.sent :], len(part.text)
             if piece:
                 yield Step("delta", part, piece)
             if part.state == "open":
@@ -102,7 +101,7 @@ class Parts:
             last.state = "cut" if reply.finish_reason == "length" else "done"
         for part in self._calls.values():
             if part.state == "open":
-                _break(part)
+                _break(part, cut=part is last and reply.finish_reason == "length")
 
     def _prose(self, kind: Literal["reasoning", "text"]) -> Part:
         return self.all[-1] if self.all and self.all[-1].kind == kind else self._add(kind)
@@ -119,16 +118,21 @@ class Parts:
         return self.all[-1]
 
 
-def _break(call: Part) -> None:
+def _break(call: Part, *, cut: bool) -> None:
     """End a call that the engine did not accept, so that its arguments do not parse."""
     try:
         json.loads(call.text.strip() or "{}")  # to a client, no arguments are an empty object
     except (ValueError, RecursionError):
-        call.state = "cut"
+        if cut:
+            call.state = "cut"
+            return
     else:
-        # Some clients supply a missing brace themselves. None gets past a wrong bracket.
-        call.text = f"{call.text.rstrip().removesuffix('}')}] invalid call: {call.error}"
-        call.state = "invalid"
+        call.text = call.text.rstrip().removesuffix("}")
+    # Some clients supply what is missing themselves. None gets past one bracket too many.
+    outside = _STRING.sub("", call.text)
+    ending = '"' * ('"' in outside) + "]" * (1 + outside.count("["))
+    call.text += f"{ending} invalid call: {call.error}"
+    call.state = "invalid"
 
 
 def extras(reply: Reply) -> dict[str, Any]:
@@ -144,12 +148,13 @@ def token_logprobs(engine: Engine, reply: Reply) -> list[dict[str, Any]]:
     if steps and reply.finish_reason != "length" and steps[-1].token_id in vocabulary.symbols:
         steps = steps[:-1]  # the token that ends the turn is no part of the content
 
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        data = engine._chat.token_bytes(token)
+    def entry(step: TokenLogprob, token: int, logprob: float) -> dict[str, Any]:
+        data = step.pieces[token]
         text = data.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
 
     return [
-        entry(step.token_id, step.logprob) | {"top_logprobs": [entry(*t) for t in step.top.items()]}
+        entry(step, step.token_id, step.logprob)
+        | {"top_logprobs": [entry(step, *t) for t in step.top.items()]}
         for step in steps
     ]
