@@ -17,13 +17,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from mlx_lm.utils import load_tokenizer
 
 from benchmarks.common import table
 from benchmarks.tool_tasks_set import TASKS, Task
 from benchmarks.tool_tasks_tools import TOOLS, Json
 from kvmem import Engine
+from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
 SYSTEM = "You are a helpful assistant. Be brief."
@@ -67,7 +67,7 @@ class Unconstrained:
 
     def __init__(self, model: str) -> None:
         self.engine = Engine(model, disk_budget=0, kv_bits=16)
-        self.engine._chat.history = lambda *_: None  # or it would prefill our own rendering
+        self._complete = Instruments(self.engine).complete
         self._tokenizer = load_tokenizer(locate(model))._tokenizer
         source = self._tokenizer.chat_template
         self._tokenizer.chat_template = _CLOCK.sub(lambda m: repr(DATE.strftime(m[1])), source)
@@ -80,11 +80,7 @@ class Unconstrained:
             enable_thinking=task.kind == "reasoning",
             return_dict=False,
         )
-        request = self.engine._prepare(messages[1:2], {**options, "top_logprobs": 0})
-        request.tokens = np.array(prompt, request.tokens.dtype)
-        request.stem = lambda: len(prompt)
-        request.generation.constraint = None
-        tokens = [step.token_id for step in self.engine._wait(request).logprobs]
+        tokens = self._complete(prompt, **options)
         text = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         text = text.removesuffix(self._tokenizer.eos_token)
         return read_turn(text)

@@ -27,6 +27,9 @@ class Sampler:
         self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
         self.counts: collections.Counter[int] = collections.Counter()
         self._key: np.ndarray | None = None
+        # Rows that stay on the device: building and uploading them would slow every step.
+        self._factors: Array | None = None
+        self._bias: tuple[np.ndarray | None, Array] | None = None  # and the mask that it holds
 
     def key(self) -> np.ndarray:
         """MLX's random key for the next token. It stays the same until that token is noted."""
@@ -35,27 +38,39 @@ class Sampler:
         return self._key
 
     def note(self, token: int) -> None:
+        """Record a sampled token."""
+        if self._factors is not None and token not in self.counts:
+            self._factors[token] = self.options.repetition_penalty
         self.counts[token] += 1
         self._key = None
 
-    def bias(self, mask: np.ndarray | None, size: int) -> np.ndarray | None:
+    def bias(self, xp: Any, mask: np.ndarray | None, size: int) -> Array | None:
         """What to add to the logits: `logit_bias`, the two additive penalties, and the mask."""
         presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
         penalised, given = bool((presence or frequency) and self.counts), self.options.logit_bias
         if mask is None and not penalised and not given:
             return None
+        if self._bias and self._bias[0] is mask and not penalised:
+            return self._bias[1]
         bias = np.zeros(size, np.float32)
         if penalised:
             bias[list(self.counts)] = -presence - frequency * np.array(list(self.counts.values()))
         if given:
             bias[list(given)] += list(given.values())
-        return bias if mask is None else np.where(mask, bias, np.float32(-np.inf))
+        row = xp.array(bias if mask is None else np.where(mask, bias, np.float32(-np.inf)))
+        if mask is None or not mask.flags.writeable:
+            self._bias = mask, row
+        return row
 
-    def repetition(self, size: int) -> np.ndarray:
+    def repetition(self, xp: Any, size: int) -> Array:
         """`repetition_penalty` for each token of the prompt and the reply, and 1 for the others."""
-        factors = np.ones(size, np.float32)
-        factors[self._prompt] = factors[list(self.counts)] = self.options.repetition_penalty
-        return factors
+        if self.options.repetition_penalty == 1:
+            return xp.ones(size, xp.float32)
+        if self._factors is None:
+            factors = np.ones(size, np.float32)
+            factors[self._prompt] = self.options.repetition_penalty
+            self._factors = xp.array(factors)
+        return self._factors
 
 
 class Sample(NamedTuple):
@@ -76,12 +91,12 @@ class Draw:
         self._raw = scores = to_numpy(logits) if xp is np else logits.astype(mx.float32)
         size = scores.shape[-1]
         if any(sampler.options.repetition_penalty != 1 for sampler in samplers):
-            factors = xp.array(np.stack([sampler.repetition(size) for sampler in samplers]))
+            factors = xp.stack([sampler.repetition(xp, size) for sampler in samplers])
             scores = xp.where(scores > 0, scores / factors, scores * factors)
-        biases = [sampler.bias(mask, size) for sampler, mask in zip(samplers, masks, strict=True)]
+        biases = [one.bias(xp, mask, size) for one, mask in zip(samplers, masks, strict=True)]
         if any(bias is not None for bias in biases):
-            rows = [np.zeros(size, np.float32) if bias is None else bias for bias in biases]
-            scores = scores + xp.array(np.stack(rows))
+            rows = [xp.zeros(size, xp.float32) if bias is None else bias for bias in biases]
+            scores = scores + xp.stack(rows)
         with np.errstate(invalid="ignore", over="ignore"):
             if not all(sampler.greedy for sampler in samplers):
                 scores = _perturbed(xp, scores, samplers)

@@ -61,6 +61,22 @@ def test_repetition_penalty_scales_the_prompts_and_the_replys_tokens_in_its_own_
     assert tokens([-1, -1.2, -1.5, -2.1]) == [[1, 2, 0], [0, 0, 0]]  # a negative one multiplied
 
 
+def test_a_kept_bias_never_outlives_its_mask_or_hides_a_penalty():
+    def fixed(*allowed):
+        mask = np.isin(np.arange(4), allowed)
+        mask.flags.writeable = False
+        return mask
+
+    low, high, changing = fixed(0, 2), fixed(0, 3), np.ones(4, bool)
+    sampler = sampling.Sampler(Options(temperature=0, logit_bias={0: 0.1}))
+    masks = (low, low, high, None, low, changing)
+    assert [draw([sampler], mask)[0].token for mask in masks] == [2, 2, 3, 1, 2, 1]
+    changing[1] = False
+    assert draw([sampler], changing)[0].token == 3
+    sampler = sampling.Sampler(Options(temperature=0, presence_penalty=2))
+    assert [draw([sampler], low)[0].token for _ in range(2)] == [2, 0]
+
+
 @pytest.mark.parametrize("value, finite", [(np.nan, False), (np.inf, False), (-np.inf, True)])
 def test_broken_logits_are_noticed(value, finite):
     logits = np.array([0, value, 1, 2], np.float32)
