@@ -27,7 +27,8 @@ Mask = NDArray[np.bool_]
 T = TypeVar("T")
 
 _CACHED_REQUESTS = 16
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
+# A step's time grows with the square of a row's items. The most tools allowed need about 1,500.
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=4000)
 _STACK_BYTES = 256 << 20  # llguidance recurses once for each rule of a chain, at up to 4 KB each
 _stack_size_lock = threading.Lock()
 

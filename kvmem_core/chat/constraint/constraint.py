@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 
 import numpy as np
 
@@ -12,6 +13,10 @@ from kvmem_core.chat.reply.scanner import Scanner
 from kvmem_core.options import Options
 
 log = logging.getLogger("kvmem")
+
+# A grammar runs on the worker, between the steps of every other request. This is the CPU time that
+# it may take at once, and the time that each token adds back.
+_SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.025
 
 
 class Constraint:
@@ -46,6 +51,7 @@ class Constraint:
         self._reopening = frozenset(by_symbol[c] for c in markup.think_open if c in by_symbol)
         self._compiled = compiler.matchers(expectation) if compiler else Matchers([], [], [])
         self._matchers = [matcher.copy() for matcher in self._compiled.first]
+        self._seconds = _SECONDS
         self._check_budget()
 
     @property
@@ -58,10 +64,12 @@ class Constraint:
         if self._forced:
             return np.arange(self._width) == self._forced[0]
         if self._matchers:
+            started = time.thread_time()
             masks = [mask for matcher in self._matchers if (mask := matcher.mask()) is not None]
-            if masks:
+            self._seconds -= time.thread_time() - started
+            if masks and self._seconds > 0:
                 return functools.reduce(np.logical_or, masks)
-            log.debug("no token fits the grammar; the rest of the reply is only validated")
+            log.info("a grammar is stuck or too slow, so the rest of its reply is only validated")
             self._matchers = []
         barred = self._barred if self._scanner.may_end else self._barred | self._ends
         return _all_but(barred, self._size, self._width) if barred else None
@@ -80,7 +88,10 @@ class Constraint:
         if scanner.phase == "reasoning" or (scanner.free and not self._spec.forced):
             self._matchers = []
         elif self._matchers:
+            started = time.thread_time()
             self._matchers = [matcher for matcher in self._matchers if matcher.consume([token])]
+            spent = time.thread_time() - started
+            self._seconds = min(self._seconds + _SECONDS_PER_TOKEN, _SECONDS) - spent
         elif scanner.phase == "call" and before != "call" and self._compiler:
             # If the token that opened the call also spoilt it, the parser will report the call.
             begun = self._compiler.tokens("".join(text for kind, text in spans if kind == "call"))

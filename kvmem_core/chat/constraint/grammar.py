@@ -1,5 +1,6 @@
 """The grammars of a reply: its calls, its JSON, and the headers before them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from kvmem_core.chat.constraint import scalars
@@ -12,14 +13,13 @@ from kvmem_core.chat.template.syntax import NAME, Fields, loosely
 from kvmem_core.chat.values import SURROGATE, Json
 from kvmem_core.errors import InvalidRequestError
 
-_ANY_VALUE = Schema.parse({}, "")
 _ANY_OBJECT = Schema.parse({"type": "object"}, "")
 
 
 class Grammars:
     """Writes each grammar as a list of Lark texts, all of which a token must suit.
 
-    With `plain`, arguments and JSON may be any: that is for schemas too large to enforce.
+    With `plain`, only the outermost type is enforced: that is for schemas that are too large.
     """
 
     def __init__(self, expectation: Expectation, *, plain: bool) -> None:
@@ -32,7 +32,7 @@ class Grammars:
             tools = dict.fromkeys(spec.callable, _ANY_OBJECT) if plain else spec.callable
             self._calls = self._in_parts(lambda lark: _Calls(lark, expectation).rule(tools))
         if spec.schema is not None:
-            schema = _ANY_VALUE if plain else spec.schema
+            schema = _only_type(spec.schema) if plain else spec.schema
             self._json = self._in_parts(lambda lark: _answer(lark, schema))
 
     def calls(self) -> list[str]:
@@ -66,12 +66,16 @@ class Grammars:
             grammars.append([part.text(f"{lead} {header} {rule}") for part, rule in self._calls])
         return grammars
 
-    def _in_parts(self, write: Any) -> list[tuple[Lark, str]]:
+    def _in_parts(self, write: Callable[[Lark], str]) -> list[tuple[Lark, str]]:
         parts: list[tuple[Lark, str]] = []
         while not parts or len(parts) < parts[0][0].parts:
             lark = Lark(self._tokens, len(parts))
             parts.append((lark, write(lark)))
         return parts
+
+
+def _only_type(schema: Schema) -> Schema:
+    return Schema.parse({"type": schema.target(schema.normal).get("type")}, "")
 
 
 def _answer(lark: Lark, schema: Schema) -> str:
