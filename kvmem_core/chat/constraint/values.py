@@ -18,6 +18,7 @@ from kvmem_core.chat.values import Json, dumps
 
 _MAX_DEPTH = 24  # below it, any value may be written
 _MAX_ITEMS = 1000
+_MAX_AMBIGUITY = 100  # alternatives that start with a bracket. A step's time grows with the cube.
 _PYTHON_STRING = r"/'([^'\\]|\\[^\n])*'/"
 _BARE_KEY = r"/[\w.-]{1,64}/"
 _WORDS = {"boolean": (True, False), "null": (None,)}
@@ -68,6 +69,9 @@ class ValueGrammar:
         return self._known[key]
 
     def union(self, shapes: list[Json]) -> str | None:
+        """Return the name of a rule for any of the alternatives."""
+        if sum(bool(shape["type"] & {"array", "object"}) for shape in shapes) > _MAX_AMBIGUITY:
+            shapes = self.shapes({"type": frozenset().union(*(s["type"] for s in shapes))})
         bodies = dict.fromkeys(body for shape in shapes for body in self._bodies(shape) if body)
         return self._lark.rule(*map(self._lark.rule, bodies)) if bodies else None
 
