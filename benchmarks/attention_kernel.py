@@ -1,11 +1,13 @@
-"""The CUDA attention kernels alone, with Llama 3.1 8B's shapes, against a device copy.
+"""The fused attention kernels alone, with Llama 3.1 8B's shapes, against a device copy.
 
-    python benchmarks/attention_kernel.py [--bits 4] [--json FILE]
+    python -m benchmarks.attention_kernel [--bits 4] [--metal] [--json FILE]
 
 A time is the wall time of a pass over all layers, launches included, divided by the layers.
+`--metal` times the Metal text: on a Mac's GPU, or compiled as CUDA.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import time
@@ -15,8 +17,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import Span
+from kvmem_core.backends.base import GroupKernels, Span
 from kvmem_core.backends.cuda.group import CudaKernels
+from kvmem_core.backends.metal.attention import FusedAttention
+from kvmem_core.backends.portable.group import FEW_TOKENS, PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 LAYERS, HEADS, KV_HEADS, WIDTH = 32, 32, 8, 128
@@ -27,6 +31,7 @@ CASES = {
     "decode 16 of 1K to 16K": ([1024 * n for n in range(1, 17)], 1),
     "decode 1 x 4K": ([4096], 1),
     "decode 1 x 32K": ([32768], 1),
+    "8 tokens on 32K": ([32768], 8),
     "32 tokens on 32K": ([32768], 32),
     "128 tokens on 32K": ([32768], 128),
     "256 tokens on 32K": ([32768], 256),
@@ -63,7 +68,7 @@ def random(tokens: int, heads: int) -> mx.array:
     return mx.random.normal((tokens, heads, WIDTH), mx.bfloat16)
 
 
-def fill(kernels: CudaKernels, lengths: Sequence[int], count: int) -> list[Span]:
+def fill(kernels: GroupKernels, lengths: Sequence[int], count: int) -> list[Span]:
     """Give each sequence pages of random keys and values, in slots of its own."""
     spec, spans, used = kernels.spec, [], [1, 1]  # slot 0 of each pool is copied to the others
     for length in lengths:
@@ -85,17 +90,19 @@ def fill(kernels: CudaKernels, lengths: Sequence[int], count: int) -> list[Span]
     return spans
 
 
-def time_case(bits: int, lengths: Sequence[int], count: int) -> dict[str, float]:
+def time_case(bits: int, metal: bool, lengths: Sequence[int], count: int) -> dict[str, float]:
     spec = GroupSpec(LAYERS, KV_HEADS, WIDTH, WIDTH, "bfloat16", bits)
-    kernels = CudaKernels(spec)
+    fused = functools.partial(FusedAttention, rows=HEADS // KV_HEADS)
+    kernels = PortableKernels(spec, lambda _: fused) if metal else CudaKernels(spec)
     spans = fill(kernels, lengths, count)
     queries, keys, values = (random(count * len(spans), n) for n in (HEADS, KV_HEADS, KV_HEADS))
 
     def one_pass() -> list[mx.array]:
-        step = kernels.begin(spans)
+        step, x = kernels.begin(spans), queries
         for layer in range(LAYERS):
             step.append(layer, keys, values)
-            step.attend(layer, queries, WIDTH**-0.5)
+            # The CUDA kernels order their own launches.
+            x = step.attend(layer, x if metal else queries, WIDTH**-0.5)
         return step.pending()
 
     seconds = measure(one_pass)
@@ -115,10 +122,15 @@ def time_case(bits: int, lengths: Sequence[int], count: int) -> dict[str, float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, choices=[4, 8, 16], default=4)
+    parser.add_argument("--metal", action="store_true")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    if not mx.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU and MLX's CUDA build")
+    if not (mx.cuda.is_available() or (options.metal and mx.metal.is_available())):
+        parser.error("this needs an NVIDIA GPU and MLX's CUDA build, or a Mac and --metal")
+    if options.metal and not mx.metal.is_available():
+        from tests.metal import on_cuda
+
+        mx.fast.metal_kernel = on_cuda.metal_kernel
     mx.set_cache_limit(4 << 30)
 
     device, copy = mx.device_info()["device_name"], copy_bandwidth()
@@ -126,7 +138,9 @@ def main() -> None:
     print(f"{'':24}{'us a layer (range)':>26}{'GB/s':>7}{'of copy':>9}{'TFLOP/s':>9}")
     cases = {}
     for name, (lengths, count) in CASES.items():
-        case = cases[name] = time_case(options.bits, lengths, count)
+        if options.metal and count > FEW_TOKENS:
+            continue
+        case = cases[name] = time_case(options.bits, options.metal, lengths, count)
         timing = f"{case['layer_us']:.1f} ({case['fastest_us']:.1f} to {case['slowest_us']:.1f})"
         rate, flops = case["bytes_per_second"], case["flops"]
         print(f"{name:24}{timing:>26}{rate / 1e9:7.0f}{rate / copy:9.2f}{flops / 1e12:9.0f}")

@@ -1,88 +1,109 @@
-"""What the portable kernels ask of a device for one layer's attention: operations and bytes.
+"""A decode step by each backend, beside stock mlx-lm: MLX operations built, and milliseconds.
 
-    python -m benchmarks.portable [--context 8192]
+    python -m benchmarks.portable --model FOLDER --text FILE [--agents 1 4 16] [--context 4096]
 
-These are counted from MLX's graph, with Llama 3.1 8B's shapes, so any machine gives the same. An
-operation moves its inputs and its outputs, but a gather reads only the rows that it picks, and a
-broadcast is read at its true size. Views are free. Dequantizing and attention count as one each,
-as on Metal.
+Count on a GPU: MLX's CPU build spells its fused operations out. On NVIDIA, `metal` is the Metal
+text compiled as CUDA, which shows the host's work and says nothing of a Mac's GPU.
 """
 
 import argparse
-import math
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
+from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
-from benchmarks.common import publish
-from kvmem_core.backends.base import Span
-from kvmem_core.backends.portable.group import STRATEGIES, PortableKernels, Strategy
-from kvmem_core.cache.spec import PAGE, GroupSpec
-
-SPEC, HEADS = GroupSpec(1, 8, 128, 128, "bfloat16", 4), 32
-VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze"}
-VIEWS |= {"Transpose", "Unflatten"}
-
-
-# MLX's CPU backend spells these two out in many operations, so each has a stand-in.
-def dequantize(codes: mx.array, scales: mx.array, biases: mx.array, *_: int) -> mx.array:
-    shape = (*scales.shape[:-1], scales.shape[-1] * PAGE)
-    return mx.depends(mx.zeros(shape, scales.dtype), [codes, scales, biases])
+from benchmarks.common import Prompts, arguments, publish, summary
+from benchmarks.contenders import Kvmem, MlxLm
+from kvmem_core.backends import select
+from kvmem_core.backends.verdict import decodes
+from kvmem_core.config import Config
+from kvmem_core.model.files import locate
+from kvmem_core.model.model import Model
+from kvmem_core.model.network import Part
 
 
-def attention(queries: mx.array, keys: mx.array, values: mx.array, **_: Any) -> mx.array:
-    return mx.depends(mx.zeros(queries.shape, queries.dtype), [queries, keys, values])
+def operations(*outputs: mx.array) -> int:
+    """Count the primitives, views included, that evaluating these arrays would run."""
+    mx.export_to_dot(graph := io.StringIO(), *outputs)
+    return graph.getvalue().count("shape=rectangle")
 
 
-def count(strategy: Strategy, context: int, tokens: int) -> tuple[int, int]:
-    kernels, pages = PortableKernels(SPEC, strategy), context // PAGE
-    new_pages = -(-tokens // PAGE)
-    kernels.packed.resize(pages - 1)  # no spare slots, so the pool is just what is read
-    kernels.exact.resize(1 + new_pages)
-    slots = np.array([~0, *range(pages - 1), *(~n for n in range(1, 1 + new_pages))], np.int32)
-    step = kernels.begin([Span(pages * PAGE, tokens, slots)])
-    graph: list[dict[str, Any]] = []
-    queries = mx.zeros((tokens, HEADS, SPEC.key_dim), mx.bfloat16)
-    with (
-        mock.patch.object(mx, "dequantize", dequantize),
-        mock.patch.object(mx.fast, "scaled_dot_product_attention", attention),
-    ):
-        mx.export_function(graph.append, lambda q: step.attend(0, q, 0.1), queries)
-    true_sizes: dict[str, int] = {}
+def stock_operations(model: str, agents: list[int]) -> Iterator[int]:
+    module, _ = mlx_lm.load(str(locate(model)))
+    for count in agents:
+        caches = make_prompt_cache(module)
+        if count > 1:
+            caches = [BatchKVCache([0] * count) for _ in caches]
+        mx.eval(module(mx.zeros((count, 8), mx.int32), caches), [c.state for c in caches])
+        yield operations(module(mx.array([[0]] * count), caches))
 
-    def size(array: Any) -> int:
-        name, shape, dtype = array
-        return min(math.prod(shape) * dtype.size, true_sizes.get(name, math.inf))
 
-    operations = moved = 0
-    for node in (node for node in graph if node["type"] == "primitive"):
-        if node["name"] == "Depends":
-            if len(node["outputs"]) == 1:  # a stand-in's inputs
-                moved += sum(map(size, node["inputs"][1:]))
-        elif node["name"] in VIEWS:
-            true_sizes[node["outputs"][0][0]] = size(node["inputs"][0])
-        else:
-            written = sum(map(size, node["outputs"]))
-            read = written if node["name"] == "Gather" else sum(map(size, node["inputs"]))
-            operations, moved = operations + 1, moved + read + written
-    return operations, moved
+def our_operations(name: str, agents: list[int], context: int) -> Iterator[int]:
+    model = Model(name, Config.parse({}), lambda key, compute: compute())
+    for count in agents:
+        network = model.network(4)
+        network.starts_early = False  # or part of the graph would be gone before it is counted
+        spans = zip(*(decodes(k, [context] * count) for k in network.kernels), strict=True)
+        parts = [Part(np.zeros(1, np.int32), context, each, None, 1) for each in spans]
+        yield operations(network.forward(parts).logits)
+    model.close()
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(os.environ, KVMEM_KERNELS=name))
+        if name == "metal" and not mx.metal.is_available():
+            from tests.metal import on_cuda
+
+            patches.enter_context(mock.patch.object(mx.fast, "metal_kernel", on_cuda.metal_kernel))
+            patches.enter_context(mock.patch.object(select, "backend_name", lambda _: name))
+        yield
+
+
+def measure(name: str, args: argparse.Namespace, prompts: Prompts) -> list[dict[str, Any]]:
+    if name == "mlx-lm":
+        counts = list(stock_operations(args.model, args.agents))
+    else:
+        counts = list(our_operations(args.model, args.agents, args.context))
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        contender = (MlxLm if name == "mlx-lm" else Kvmem)(args.model, prompts, Path(folder))
+        with contextlib.closing(contender):
+            for agents, count in zip(args.agents, counts, strict=True):
+                briefings = [prompts.briefing(args.context) for _ in range(agents)]
+                rates = contender.decode(briefings, 64, 1 + args.repeats)[1:]
+                results.append({"operations": count, "ms": [1000 * agents / r for r in rates]})
+                print(name, agents, results[-1], flush=True)
+    return results
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--context", type=int, default=8192)
-    parser.add_argument("--json", type=Path)
+    parser = arguments(__doc__)
+    parser.add_argument("--agents", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--kernels", nargs="+", default=["portable", select.backend_name(None)])
     args = parser.parse_args()
-    results = {f"Decode, `{name}`": count(name, args.context, 1) for name in STRATEGIES}
-    results["A chunk of 512"] = count("dequantize", args.context, 512)
-    plain = args.context // PAGE * SPEC.exact_bytes
+    prompts = Prompts(args.model, args.text)
+    results = {"mlx-lm": measure("mlx-lm", args, prompts)}
+    for name in args.kernels:
+        with backend(name):
+            results[name] = measure(name, args, prompts)
     rows = [
-        {"": name, "Operations": operations, "MiB moved": f"{moved / 2**20:.0f}"}
-        | {"Against one read of a 16-bit cache": f"{moved / plain:.2f}"}
-        for name, (operations, moved) in results.items()
+        {"Agents": agents}
+        | {f"{name}, ms": summary(found[row]["ms"]) for name, found in results.items()}
+        | {f"{name}, operations": found[row]["operations"] for name, found in results.items()}
+        for row, agents in enumerate(args.agents)
     ]
     publish(rows, results, args.json)
 

@@ -26,6 +26,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131072, "tie_word_embeddings": false,
         "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
             "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}}"""),
+    "qwen3-4b": json.loads("""{
+        "model_type": "qwen3", "hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128,
+        "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "vocab_size": 151936, "rms_norm_eps": 1e-6, "rope_theta": 5000000.0,
+        "max_position_embeddings": 262144, "tie_word_embeddings": true}"""),
     "gemma-3-12b": json.loads("""{
         "model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360,
         "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8,

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm import utils
+from mlx_lm.models import cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCABULARY = 320
@@ -53,6 +54,13 @@ ARCHITECTURES = {
     | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 128}
     | {"layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
+    "gemma3n": _GEMMA
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "rope_local_base_freq": 10000}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "laurel_rank": 16}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+    | {"activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0], "final_logit_softcapping": 30.0}
+    | {"altup_num_inputs": 2, "altup_coef_clip": 120.0, "altup_correct_scale": True}
+    | {"altup_active_idx": 0},
     "gpt_oss": _EXPERTS | {"sliding_window": 32},
     "deepseek_v2": _LATENT
     | {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "rope_scaling": _YARN},
@@ -70,7 +78,7 @@ ARCHITECTURES = {
     | {"residual_multiplier": 1, "shared_intermediate_size": 64},
     "gemma2": {},
 }
-_WRAPPED = ("gemma3", "gemma4", "qwen3_5", "llama4")
+_WRAPPED = ("gemma3", "gemma3n", "gemma4", "qwen3_5", "llama4")
 
 
 def build(folder, model_type="llama", *, dtype="float32", seed=0, bits=None, **changes):
@@ -89,7 +97,7 @@ def build(folder, model_type="llama", *, dtype="float32", seed=0, bits=None, **c
     louder = ("q_proj.weight", "k_proj.weight", "o_proj.weight", "qkv_proj.weight")
     weights = tree_flatten(model.parameters())
     model.load_weights([(n, w * 2 if n.endswith(louder) else w) for n, w in weights])
-    if model_type.startswith("gemma4"):  # it has no attention scale; training puts one here
+    if model_type.startswith(("gemma3n", "gemma4")):  # no attention scale; training puts one here
         model.load_weights([(n, w / 8) for n, w in weights if "k_norm" in n], strict=False)
     elif model_type.startswith("gemma"):  # its norms scale by 1 + weight
         model.load_weights([(n, w * 0) for n, w in weights if "norm" in n], strict=False)
@@ -135,19 +143,64 @@ def distributions(reply):
 
 
 class Stock:
-    """mlx-lm as it comes, with no cache at all."""
+    """mlx-lm as it comes, in one pass from an empty cache."""
 
     def __init__(self, folder, **options):
         self.model, self.tokenizer = utils.load(folder, **options)
+
+    def logits(self, tokens):
+        # Without a cache, Gemma 3n's layers would not share their keys.
+        return self.model(tokens, cache=cache.make_prompt_cache(self.model))
 
     def distributions(self, messages, reply):
         prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         assert len(prompt) == reply.usage.prompt_tokens
         tokens = prompt + [step.token_id for step in reply.logprobs[:-1]]
-        logits = self.model(mx.array([tokens]))[0, len(prompt) - 1 :].astype(mx.float32)
+        logits = self.logits(mx.array([tokens]))[0, len(prompt) - 1 :].astype(mx.float32)
         return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
 
     def error(self, messages, reply):
         """The worst token's distance from the stock logits, relative to their spread."""
         expected = self.distributions(messages, reply)
         return float(((distributions(reply) - expected).std(-1) / expected.std(-1)).max())
+
+
+class Packing(Stock):
+    """mlx-lm over a cache that loses what 4-bit pages lose, for a prefill in chunks of one page."""
+
+    def __init__(self, folder, latent):
+        super().__init__(folder)
+        self._latent = latent
+
+    def logits(self, tokens):
+        caches = [
+            c if isinstance(c, cache.ArraysCache) else _PackingCache(self._latent)
+            for c in cache.make_prompt_cache(self.model)
+        ]
+        pages = range(0, tokens.shape[1], 64)
+        return mx.concatenate([self.model(tokens[:, n : n + 64], cache=caches) for n in pages], 1)
+
+
+class _PackingCache(cache.KVCache):
+    def __init__(self, latent):
+        super().__init__()
+        self._latent = latent
+
+    def update_and_fetch(self, keys, values):
+        if self.offset > 64:  # the first page stays exact
+            page = ..., slice(self.offset - 64, self.offset), slice(None)
+            self.keys[page] = _on_grid(self.keys[page], axis=-2)
+            groups = mx.split(self.values[page], [*range(64, values.shape[-1], 64)], axis=-1)
+            groups = [_on_grid(group, axis=-2 if self._latent else -1) for group in groups]
+            self.values[page] = mx.concatenate(groups, axis=-1)
+        return super().update_and_fetch(_rounded(keys), _rounded(values))
+
+
+def _rounded(x):
+    return x.astype(mx.bfloat16).astype(x.dtype)
+
+
+def _on_grid(x, axis):
+    low = x.min(axis, keepdims=True)
+    step = _rounded((x.max(axis, keepdims=True) - low) / 15)
+    return low + step * mx.clip(mx.round((x - low) / step), 0, 15)

@@ -4,8 +4,9 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from kvmem_core.backends import device
-from kvmem_core.backends.base import Array, GroupKernels, Pass
+from kvmem_core.backends import device, wiring
+from kvmem_core.backends.allowance import Resident
+from kvmem_core.backends.base import Array, GroupKernels, Pass, Verdict
 from kvmem_core.cache.spec import GroupSpec
 
 # Looks a value up by key, or computes and keeps it.
@@ -34,14 +35,20 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     lookahead = False  # whether to queue the next decode before this one's tokens are read
     starts_early = False  # whether a short pass goes to the device before it is fully built
+    overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
 
-    def __init__(self, memo: Memo) -> None:
-        self.memo = memo
+    def __init__(self, memo: Memo, requested: bool = False) -> None:
+        self.memo, self.requested = memo, requested  # the second: the user named this backend
         self.prefill_chunk = _PREFILL_CHUNKS[device.kind()]
 
     def usable_memory(self) -> device.Memory:
         """Measure the memory that weights and caches may take together."""
         return device.usable_memory()
+
+    def wire(self, weights: Resident) -> None:
+        """Keep the weights in physical memory, on a system that might page them out."""
+        if device.kind() == "metal":
+            wiring.wire(weights)
 
     @abc.abstractmethod
     def kernels(self, spec: GroupSpec) -> GroupKernels:
@@ -58,3 +65,7 @@ class Backend(abc.ABC):
     def replayer(self, kernels: Sequence[GroupKernels]) -> Replayer | None:
         """Make a recorder of decodes, for a model that runs with shortcuts."""
         return None
+
+    def verdicts(self) -> list[Verdict]:
+        """List the results of the trials that chose this engine's kernels."""
+        return []

@@ -38,6 +38,17 @@ class Span:
     slots: NDArray[np.int32]
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """The result of the trial that chose how to decode one shape of attention."""
+
+    shape: str
+    choice: str
+    problem: str | None  # why no fused kernel was chosen
+    seconds: dict[str, list[float]]  # of a layer by each correct method: one agent, then a batch
+    file: str
+
+
 class Pass(Protocol):
     """One group's attention for one forward pass. Layers count from 0 within the group."""
 

@@ -28,6 +28,11 @@ def kind() -> str:
     return "metal" if mx.metal.is_available() else "cuda"
 
 
+def chip() -> str:
+    """Name the processor that MLX runs on, such as "Apple M2 Pro"."""
+    return str(mx.device_info().get("device_name") or kind())
+
+
 def array_library() -> ModuleType:
     """Return the module to sample with: NumPy on a CPU, where MLX sorts and reduces slowly."""
     return np if kind() == "cpu" else mx

@@ -11,7 +11,7 @@ from kvmem_core.errors import InvalidRequestError
 def backend_name(requested: str | None) -> str:
     """Check the `kernels` option against this machine. Without it, name the device's own."""
     best = device.kind()
-    if best == "metal" or (best == "cpu" and sys.platform != "linux"):
+    if best == "cpu" and sys.platform != "linux":
         best = "portable"
     if requested not in (None, "portable", best):
         raise InvalidRequestError(
@@ -25,4 +25,4 @@ def select_backend(requested: str | None, memo: Memo) -> Backend:
     name = backend_name(requested)
     device.prepare()
     kind = pkgutil.resolve_name(f"kvmem_core.backends.{name}.backend:{name.title()}Backend")
-    return kind(memo)
+    return kind(memo, requested=requested is not None)

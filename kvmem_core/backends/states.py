@@ -46,7 +46,7 @@ class StateStorage:
                 self.put([target], arrays)
 
     def read(self, slots: Sequence[int]) -> Rows:
-        return np.array(mx.concatenate([to_bytes(array) for array in self.gather(slots)], axis=1))
+        return np.array(mx.concatenate([to_bytes(a, len(slots)) for a in self.gather(slots)], 1))
 
     def write(self, slots: Sequence[int], rows: Rows) -> None:
         for slot, row in zip(slots, rows, strict=True):

@@ -36,6 +36,7 @@ def doctor(
     """Check this machine and a model (default: the demo's), and measure the cache's loss."""
     from kvmem_core.backends import device
     from kvmem_core.backends.select import backend_name
+    from kvmem_core.chat.format import ChatFormat
     from kvmem_core.engine.quality import measure
     from kvmem_core.model.model import Model
 
@@ -57,6 +58,7 @@ def doctor(
     if len(ids) < 4 * PAGE:
         raise click.ClickException(f"measuring the loss takes {4 * PAGE} tokens of text at least")
     found |= _describe(loaded)
+    found["builtin_format"] = ChatFormat(loaded.tokenizer, loaded.vocab_size).builtin_parts
     losses = measure(loaded, [np.array(ids, np.int32)], _BITS)
     for bits, cache in found["kv_bits"].items():
         cache |= dataclasses.asdict(losses[bits])
@@ -97,6 +99,7 @@ def _describe(model: "Model") -> dict[str, Any]:
         "context_length": model.context_length,
         "path": "fast" if model.route.paged_decode else "slow: agents decode one at a time",
         "layers": _layers(specs[16]),
+        "trials": [dataclasses.asdict(verdict) for verdict in model.backend.verdicts()],
         "memory_budget": budget,
         "kv_bits": {
             bits: {
@@ -131,6 +134,21 @@ def _advice(four: float, eight: float) -> str:
     return f"Use kv_bits=16: even at 8 bits the KL is over {_SMALL_KL}."
 
 
+def _trial(trial: dict[str, Any]) -> list[str]:
+    why = f". Not the Metal kernels, because {trial['problem']}" if trial["problem"] else ""
+    times = [
+        f"  {name}: {alone * 1e6:.0f} us a layer for one agent, {batch * 1e6:.0f} us for eight"
+        for name, (alone, batch) in trial["seconds"].items()
+    ]
+    return [f"{trial['shape']}: {trial['choice']}{why}", *times, f"  kept in {trial['file']}"]
+
+
+def _format(builtin: tuple[str, ...]) -> str:
+    if not builtin:
+        return "the model's own chat template"
+    return f"the built-in format supplies what the template lacks: {', '.join(builtin)}"
+
+
 def _print(found: dict[str, Any]) -> None:
     weights = format_size(found["weight_bytes"])
     report(
@@ -140,6 +158,8 @@ def _print(found: dict[str, Any]) -> None:
         f"Context:  {found['context_length']} tokens",
         f"Path:     {found['path']}",
         *(f"Layers:   {line}" for line in found["layers"]),
+        *(f"Trial:    {line}" for trial in found["trials"] for line in _trial(trial)),
+        f"Format:   {_format(found['builtin_format'])}",
         f"Memory:   {format_size(found['memory_budget'])} for caches",
         "",
     )

@@ -40,6 +40,8 @@ class Model:
         memory = self.backend.usable_memory()
         try:
             self.weights = shared_weights(self.folder, config, self.backend)
+            if config.wire_weights:
+                self.backend.wire(self.weights)
             settings = self.weights.settings
             self.tokenizer = utils.load_tokenizer(
                 self.folder, {"trust_remote_code": trust}, settings.get("eos_token_id")
@@ -47,7 +49,7 @@ class Model:
             settings = settings | (settings.get("text_config") or {})
             self.context_length = config.context_length or _context_length(settings)
             self._probe = Probe(self.weights, settings.get("vocab_size") or len(self.tokenizer))
-            self._choose_route()
+            self._choose_route(settings.get("num_attention_heads") or 0)
         except UnsupportedModelError as error:
             raise UnsupportedModelError(f"kvmem cannot run {name!r}: {error}") from error
         except Exception as error:  # mlx-lm, transformers and model code raise anything
@@ -84,12 +86,12 @@ class Model:
     def _layers(self, bits: int) -> LayerMap:
         return LayerMap(self._probe.caches, self.weights.dtype, bits, latent=self.route.latent)
 
-    def _choose_route(self) -> None:
+    def _choose_route(self, heads: int) -> None:
         self.route = Route()
         for route in self._routes(self.spec(self._config.kv_bits)):
             self.route = route
             try:
-                self._probe.check(self.network(self._config.kv_bits))
+                self._probe.check(self.network(self._config.kv_bits), heads)
             except Exception as error:  # noqa: BLE001  a handle can break model code in any way
                 log.debug("%s failed the probe: %r", route, error)
                 failure = str(error).partition("\n")[0]

@@ -57,13 +57,15 @@ class Network:
         self._weights, self._layers, self.route, self.spec = weights, layers, route, layers.spec
         self.kernels = [backend.kernels(group) for group in self.spec.groups]
         self.states = StateStorage(self.spec.state)
-        self.starts_early = backend.starts_early
+        self.starts_early, self._overlaps = backend.starts_early, backend.overlaps_passes
         self._replayer = backend.replayer(self.kernels) if route.shortcuts else None
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
         output, logits = Output(), []
         for batch in self._batches(parts):
+            if output.pending and not self._overlaps:
+                mx.eval(output.pending)
             tokens = np.concatenate([part.tokens for part in batch])
             slots = [part.state for part in batch if part.state is not None]
             state = self.states.gather(slots) if slots and batch[0].start else None

@@ -8,12 +8,14 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
 from kvmem_core.backends.base import Array, Span, to_numpy
+from kvmem_core.backends.trial import Trial
 from kvmem_core.model.network import Network, Part
 from kvmem_core.model.weights import Weights
 
 # Each step lists (sequence, start, end): lone chunks, a decode beside a chunk, a ragged decode.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
+_PACKED_BATCH = [(150, 1), (130, 12)]  # cached and new tokens: a decode and a chunk
 _SAMPLED_LOGITS = 32
 _TOLERANCE, _FLOAT32_TOLERANCE, _WIDEST_TOLERANCE = 0.06, 0.01, 0.2
 
@@ -36,8 +38,19 @@ class Probe:
         stride = max(1, self.vocab_size // _SAMPLED_LOGITS)
         return [float(f"{x:.4g}") for x in self._expected[:, 1::2, ::stride].ravel()]
 
-    def check(self, network: Network) -> None:
+    def check(self, network: Network, heads: int) -> None:
         """Raise unless a network with empty pools gives the stock logits, but for rounding."""
+        self._check_logits(network)
+        # Eight tokens never reach a packed page, and on real keys the codec's error would hide a
+        # small fault. So those pages are checked apart from the model.
+        for kernels in (kernels for kernels in network.kernels if kernels.spec.bits < 16):
+            trial, kv_heads = Trial(kernels, _PACKED_BATCH), kernels.spec.kv_heads
+            if network.route.paged_decode:
+                trial.check_attention(max(heads // kv_heads, 1) * kv_heads)
+            if not network.route.paged_prefill:
+                trial.check_fetch()
+
+    def _check_logits(self, network: Network) -> None:
         for kernels in network.kernels:
             kernels.exact.resize(2)
         errors: list[float] = []

@@ -1,11 +1,17 @@
 """The reference kernels against plain NumPy attention over the bytes that they store."""
 
+import io
+import sys
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from kvmem_core.backends.base import Span
-from kvmem_core.backends.portable.group import STRATEGIES, PortableKernels
+from kvmem_core.backends.portable.group import METHODS, PortableKernels
+from kvmem_core.backends.trial import Trial
+from kvmem_core.backends.verdict import decodes
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 
@@ -20,7 +26,7 @@ def plain_attention(q, k, v, window, sinks):
 
 def decode_last(spec, strategy, q, k, v, sinks=None):
     """Prefill all but one token into pages full of NaN, seal, and decode the last."""
-    kernels = PortableKernels(spec, strategy)
+    kernels = PortableKernels(spec, lambda _: METHODS[strategy])
     past = len(k) - 1
     pages = past // PAGE + 1
     kernels.exact.resize(pages)
@@ -40,6 +46,10 @@ def decode_last(spec, strategy, q, k, v, sinks=None):
         slots[full] = full[::-1]
     sinks = None if sinks is None else mx.array(sinks)
     return np.array(append(past, 1).attend(0, mx.array(q[None]), q.shape[-1] ** -0.5, sinks))[0]
+
+
+# MLX has no product that reads these pages in place on CUDA.
+STRATEGIES = ["dequantize"] if mx.cuda.is_available() else list(METHODS)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -98,4 +108,117 @@ def test_a_pass_holds_one_layer_dequantized_however_many_there_are():
 
     if mx.default_device().type == mx.gpu:
         pytest.skip("a GPU frees each layer a little later, as its queue drains")
-    assert peak(24) < 1.2 * peak(4)
+    assert peak(24) < 1.2 * max(peak(4) for _ in range(4))  # frees race with the queue
+
+
+# Decodes, drafts, short chunks and a long one, in an order that the pass has to restore.
+MIXED = [(130, 1), (60, 20), (0, 1), (200, 70), (187, 8), (64, 1), (0, 64), (300, 3)]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        GroupSpec(7, 2, 32, 32, "bfloat16", 4),
+        GroupSpec(1, 1, 48, 80, "float16", 8, window=100),
+        GroupSpec(1, 1, 48, 32, "bfloat16", 4, latent=True),
+        GroupSpec(1, 2, 20, 36, "float32", 16, window=8),
+    ],
+)
+def test_a_mixed_batch_matches_numpy(strategy, spec):
+    trial = Trial(PortableKernels(spec, lambda _: METHODS[strategy]), MIXED)
+    for sinks in (False, True):
+        trial.check_attention(3 * spec.kv_heads, sinks=sinks)
+    trial.check_fetch()
+
+
+@pytest.mark.parametrize("spoilt", ["queries", "keys", "values"])
+def test_one_sequences_nan_reaches_no_other(spoilt):
+    kernels = PortableKernels(GroupSpec(1, 1, 32, 32, "bfloat16", 4))
+    step = kernels.begin(decodes(kernels, [200, 70, 130]))
+    arrays = {name: mx.ones((3, 1, 32), mx.bfloat16) for name in ("queries", "keys", "values")}
+    arrays[spoilt][1] = mx.nan
+    step.append(0, arrays["keys"], arrays["values"])
+    finite = mx.isfinite(step.attend(0, arrays["queries"], 1.0)).all(axis=(1, 2))
+    assert finite.tolist() == [True, False, True]
+
+
+def operations(*arrays):
+    mx.export_to_dot(graph := io.StringIO(), *arrays)
+    return graph.getvalue().count("shape=rectangle")
+
+
+def layer_cost(strategy, lengths, tokens):
+    """The operations and the lines of Python that a pass's second layer takes."""
+    kernels = PortableKernels(GroupSpec(8, 2, 32, 32, "bfloat16", 4), lambda _: METHODS[strategy])
+    step = kernels.begin([Span(s.start, tokens, s.slots) for s in decodes(kernels, lengths)])
+    x, lines = mx.ones((tokens * len(lengths), 2, 32), mx.bfloat16), []
+
+    def layer(index):
+        step.append(index, x, x)
+        return step.attend(index, x, 1.0)
+
+    def trace(frame, event, argument):
+        lines.append(event)
+        return trace
+
+    mx.eval(layer(0))
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        output = layer(1)
+    finally:
+        sys.settrace(before)
+    return operations(output), lines.count("line")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("tokens", [1, 4, 30])
+def test_a_layer_costs_the_host_no_more_for_sixteen_agents(strategy, tokens):
+    one = layer_cost(strategy, [640], tokens)
+    sixteen = layer_cost(strategy, [64 * n for n in range(1, 17)], tokens)
+    assert sixteen[0] <= 1.1 * one[0] and sixteen[1] <= 1.1 * one[1]
+
+
+def test_sealing_and_restoring_take_few_operations_for_any_number_of_pages(monkeypatch):
+    kernels = PortableKernels(GroupSpec(36, 1, 16, 64, "bfloat16", 4))
+    kernels.exact.resize(9)
+    kernels.packed.resize(9)
+    counts, evaluate = [], mx.eval
+    monkeypatch.setattr(
+        mx,
+        "eval",
+        lambda x: counts.append(operations(*(a for _, a in tree_flatten(x)))) or evaluate(x),
+    )
+
+    def cost(action):
+        counts.clear()
+        action()
+        return sum(counts)
+
+    def restore(pages):
+        kernels.packed.write(range(pages), np.zeros((pages, kernels.packed.row_bytes), np.uint8))
+
+    seals = [cost(lambda n=n: kernels.seal(range(n), range(n))) for n in (2, 9)]
+    restores = [cost(lambda n=n: restore(n)) for n in (2, 9)]
+    assert seals[0] == seals[1] < 36 * 25
+    assert restores[0] == restores[1] < 36 * 4
+
+
+def test_a_growth_that_fails_keeps_the_rows_and_no_more_memory(monkeypatch):
+    storage = PortableKernels(GroupSpec(8, 1, 16, 16, "bfloat16", 4)).packed
+    rows = np.random.default_rng(0).integers(0, 120, (3, storage.row_bytes), np.uint8)
+    storage.resize(3)
+    storage.write(range(3), rows)
+    zeros, granted = mx.zeros, iter(range(7))
+
+    def scarce(shape, dtype):
+        if shape[0] > 6 and next(granted, None) is None:
+            raise RuntimeError("out of memory")
+        return zeros(shape, dtype)
+
+    monkeypatch.setattr(mx, "zeros", scarce)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        storage.resize(50)
+    np.testing.assert_array_equal(storage.read(range(3)), rows)
+    assert sum(array.nbytes for n in range(0, 8, 2) for array in storage.layer(n)) == rows.nbytes

@@ -7,10 +7,12 @@ import pytest
 
 from kvmem import Engine
 from tests.helpers import KERNELS, ROUNDING, check, follow_up, inside, record_batches, together
-from tests.tiny import ARCHITECTURES, ask, conversation, distributions, text
+from tests.tiny import ARCHITECTURES, Packing, ask, conversation, distributions, text
 
-# Random weights spread their attention widely, which makes the codec look its worst.
-BOUNDS = {16: ROUNDING, 4: 0.2}
+# At 4 bits the reference packs its cache as we do, so the bound can lie below the 0.03 of a wrong
+# history. An NVIDIA GPU's rounding moves many values to the next code, so there it cannot.
+BOUNDS = {16: ROUNDING, 4: 0.2 if "cuda" in KERNELS else 0.02}
+LATENT = ("deepseek_v3", "glm4_moe_lite")
 # The fused CUDA kernels take 16-bit models only.
 SETUPS = [(kernels, "float16" if kernels == "cuda" else "float32") for kernels in KERNELS]
 
@@ -24,8 +26,10 @@ def test_solo_batched_restarted_and_edited(
     folder = tiny(architecture, dtype=dtype)
     options = {"cache_dir": tmp_path, "kv_bits": bits, "kernels": kernels, "prefill_chunk": 64}
 
+    reference = stock(folder) if bits == 16 else Packing(folder, architecture in LATENT)
+
     def right(messages, reply):
-        assert stock(folder).error(messages, reply) < BOUNDS[bits]
+        assert reference.error(messages, reply) < BOUNDS[bits]
 
     first = conversation(text(130), text(70, 1))
     with Engine(folder, **options) as engine:

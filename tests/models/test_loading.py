@@ -13,10 +13,9 @@ from mlx_lm import utils
 from mlx_lm.models import llama
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from kvmem import Engine, UnsupportedModelError
+from kvmem import ContextLengthError, Engine, UnsupportedModelError
+from kvmem_core.backends.portable import batched, codec
 from kvmem_core.backends.portable.group import _Pass
-from kvmem_core.backends.portable.tuning import time_strategies
-from kvmem_core.cache.spec import GroupSpec
 from kvmem_core.model import probe
 from tests.helpers import KERNELS, ROUNDING, inside
 from tests.tiny import Stock, ask, build, conversation, text
@@ -156,7 +155,35 @@ def test_a_lora_adapter_applies_and_enters_the_tag(tiny, tmp_path, kernels):
         Engine(tiny(), disk_budget=0, adapter_path=tmp_path)
 
 
-@pytest.mark.skipif("cuda" in KERNELS, reason="MLX has no such quantized product on CUDA")
-def test_the_trial_finds_every_portable_strategy_correct():
-    seconds = time_strategies(GroupSpec(4, 2, 64, 64, "bfloat16", 4), heads=4, pages=3)
-    assert set(seconds) == {"dequantize", "grouped", "rows"}
+def test_the_probe_reads_packed_pages(tiny, stock, tmp_path, monkeypatch, caplog):
+    products, pack = batched._products, codec.pack
+    swapped = lambda shape, fields, *rest: products(shape, fields[3:] + fields[:3], *rest)  # noqa: E731
+    monkeypatch.setattr(batched, "_products", swapped)
+    monkeypatch.setattr(batched, "_graph", batched._graph.__wrapped__)
+    reply = turn(tiny(), tmp_path, kv_bits=8, kernels="portable")
+    assert "decode more slowly" in caplog.text
+    assert stock(tiny()).error(MESSAGES, reply) < 0.03
+    monkeypatch.setattr(codec, "pack", lambda spec, x: pack(spec, [x[0], x[1] * 1.1]))
+    with pytest.raises(UnsupportedModelError, match="packed pages is off by"):
+        Engine(tiny(), disk_budget=0, kernels="portable")
+
+
+@pytest.mark.parametrize(
+    "architecture, expected", [("gemma3", 131072), ("gemma3_text", 131072), ("gemma2", 8192)]
+)
+def test_a_length_that_the_config_leaves_out_is_its_class_default(
+    tiny, tmp_path, architecture, expected
+):
+    folder = Path(shutil.copytree(tiny(architecture), tmp_path / "model"))
+    config = json.loads((folder / "config.json").read_text())
+    del config.get("text_config", config)["max_position_embeddings"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with Engine(folder, disk_budget=0) as engine:
+        assert engine.context_length == expected
+
+
+def test_the_context_length_option_wins(tiny):
+    with Engine(tiny(), disk_budget=0, context_length=100) as engine:
+        assert engine.context_length == 100
+        with pytest.raises(ContextLengthError):
+            ask(engine, MESSAGES)

@@ -12,7 +12,7 @@ from kvmem_core.backends.cuda import driver, paged, prefill
 from kvmem_core.backends.cuda.chain import TOKEN_SHAPE, Chain
 from kvmem_core.backends.cuda.jit import Kernel, page_constants
 from kvmem_core.backends.cuda.storage import DeviceStorage, jobs
-from kvmem_core.backends.cuda.tables import SpanTable
+from kvmem_core.backends.tables import SpanTable, span_tables
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 
@@ -90,11 +90,8 @@ class _Pass:
     def __init__(self, kernels: CudaKernels, spans: Sequence[Span]) -> None:
         self._kernels, self._spec, self._chain = kernels, kernels.spec, kernels.chain
         self._dtype = kernels.dtype
-        self._tables: list[SpanTable] = []
-        self._rows = 0
-        for span in spans:
-            self._tables.append(SpanTable(self._spec, span, self._rows))
-            self._rows += int(span.count)
+        self._tables = span_tables(self._spec, spans)
+        self._rows = sum(int(span.count) for span in spans)
         # RoPE leaves a lone chunk's queries and keys with the heads outermost. A lazy array does
         # not tell its layout, so this is a guess, and where it is wrong MLX copies them.
         self._head_tokens = self._rows if len(spans) == 1 and self._rows > 1 else 0

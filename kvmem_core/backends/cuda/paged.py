@@ -10,7 +10,7 @@ import numpy as np
 
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel, Launch, page_constants
-from kvmem_core.backends.cuda.tables import SpanTable
+from kvmem_core.backends.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _ROWS = 16

@@ -11,7 +11,7 @@ import mlx.core as mx
 from kvmem_core.backends.cuda.chain import Chain
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel, page_constants
-from kvmem_core.backends.cuda.tables import SpanTable
+from kvmem_core.backends.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _ROWS = 128

@@ -1,7 +1,9 @@
-"""Slots held in MLX arrays: one array for each field of each layer."""
+"""Page pools held in MLX arrays."""
 
+import contextlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -10,55 +12,104 @@ from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
 
-def to_bytes(array: mx.array) -> mx.array:
-    """`[n, ...]` of any dtype as `[n, bytes]`."""
-    return array.reshape(array.shape[0], math.prod(array.shape[1:])).view(mx.uint8)
+def to_bytes(array: mx.array, rows: int) -> mx.array:
+    """View an array of any dtype as `[rows, bytes]`."""
+    return array.reshape(rows, array.size // max(rows, 1)).view(mx.uint8)
 
 
 def from_bytes(rows: Rows, fields: Sequence[Field]) -> list[mx.array]:
-    """Cut rows into their fields. Each array has its own buffer, so none keeps the rows alive."""
+    """Cut `[..., bytes]` into its fields, each `[n, *shape]` in a buffer of its own."""
     arrays, start = [], 0
     for field in fields:
-        part = mx.array(np.ascontiguousarray(rows[:, start : start + field.nbytes]))
-        arrays.append(part.view(getattr(mx, field.dtype)).reshape(len(rows), *field.shape))
+        part = mx.array(np.ascontiguousarray(rows[..., start : start + field.nbytes]))
+        shape = math.prod(rows.shape[:-1]), *field.shape
+        arrays.append(part.view(getattr(mx, field.dtype)).reshape(shape))
         start += field.nbytes
     return arrays
 
 
+class Place(NamedTuple):
+    """Where a layer is in its arrays: slot `s` is row `s * stride + offset`."""
+
+    stride: int
+    offset: int
+
+
 class ArrayStorage:
-    def __init__(self, layers: int, fields: Sequence[Field]) -> None:
-        self._fields = list(fields) * layers
-        self._per_layer = len(fields)
-        self.row_bytes = sum(field.nbytes for field in self._fields)
-        self.arrays = [mx.zeros((0, *f.shape), getattr(mx, f.dtype)) for f in self._fields]
+    """The `Storage` of pages: one array for each field of each slab of `depth` layers.
+
+    Deep slabs make a write take few operations. Shallow ones make a resize hold little twice,
+    and let a pass write one layer in place while the device still reads another.
+    """
+
+    def __init__(self, layers: int, fields: Sequence[Field], depth: int = 1) -> None:
+        self._fields, self._layers, self._depth, self.capacity = fields, layers, depth, 0
+        self.row_bytes = layers * sum(field.nbytes for field in fields)
+        self.slabs = [range(layers)[first : first + depth] for first in range(0, layers, depth)]
+        self._arrays = [
+            [mx.zeros((0, *field.shape), getattr(mx, field.dtype)) for field in fields]
+            for _ in self.slabs
+        ]
 
     def layer(self, index: int) -> list[mx.array]:
-        return self.arrays[index * self._per_layer : (index + 1) * self._per_layer]
+        """Return the arrays that hold a layer's fields."""
+        return self._arrays[index // self._depth]
+
+    def place(self, index: int) -> Place:
+        return Place(len(self.slabs[index // self._depth]), index % self._depth)
 
     def resize(self, capacity: int) -> None:
-        for index, old in enumerate(self.arrays):
-            new = mx.zeros((capacity, *old.shape[1:]), old.dtype)
-            if kept := min(capacity, len(old)):
-                # Not a slice assignment: that could return a view, which pins the old buffer.
-                new[mx.arange(kept)] = old[:kept]
-            mx.eval(new)
-            self.arrays[index] = new
+        try:
+            self._resize(capacity)
+        except Exception:
+            self.capacity = min(capacity, self.capacity)
+            with contextlib.suppress(Exception):  # give back what the first arrays have gained
+                self._resize(self.capacity)
+            raise
+        self.capacity = capacity
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        index = mx.array(list(sources))
-        self._put(targets, [array[index] for array in self.arrays])
+        self.put(targets, self._take(sources))
 
     def read(self, slots: Sequence[int]) -> Rows:
-        index = mx.array(list(slots))
-        return np.array(mx.concatenate([to_bytes(a[index]) for a in self.arrays], axis=1))
+        layers = [
+            mx.concatenate([to_bytes(part, len(part)) for part in parts], axis=1)
+            for parts in self._take(slots)
+        ]
+        return np.array(mx.concatenate([to_bytes(part, len(slots)) for part in layers], axis=1))
 
     def write(self, slots: Sequence[int], rows: Rows) -> None:
-        self._put(slots, from_bytes(rows, self._fields))
+        layers = rows.reshape(len(slots), self._layers, -1)
+        self.put(slots, [from_bytes(layers[:, s.start : s.stop], self._fields) for s in self.slabs])
 
-    def _put(self, slots: Sequence[int], parts: list[mx.array]) -> None:
+    def put(self, slots: Sequence[int], slabs: list[list[mx.array]]) -> None:
+        """Store each slab's fields, given as `[slots * layers, ...]`."""
         # A pool that an unfinished operation still reads would be copied, not written in place.
-        mx.eval(parts)
-        index = mx.array(list(slots))
-        for array, part in zip(self.arrays, parts, strict=True):
-            array[index] = part
-        mx.eval(self.arrays)
+        mx.eval(slabs)
+        mx.synchronize()
+        for rows, arrays, parts in zip(self._rows(slots), self._arrays, slabs, strict=True):
+            for array, part in zip(arrays, parts, strict=True):
+                array[rows] = part
+        mx.eval(self._arrays)
+
+    def _rows(self, slots: Sequence[int]) -> list[mx.array]:
+        index = np.asarray(slots, np.int32)[:, None]
+        depths = [len(slab) for slab in self.slabs]
+        rows = {n: mx.array((index * n + np.arange(n, dtype=np.int32)).ravel()) for n in {*depths}}
+        return [rows[depth] for depth in depths]
+
+    def _take(self, slots: Sequence[int]) -> list[list[mx.array]]:
+        slabs = zip(self._rows(slots), self._arrays, strict=True)
+        return [[array[rows] for array in arrays] for rows, arrays in slabs]
+
+    def _resize(self, capacity: int) -> None:
+        for slab, arrays in zip(self.slabs, self._arrays, strict=True):
+            for index, old in enumerate(arrays):
+                if (rows := capacity * len(slab)) == len(old):
+                    continue
+                new = mx.zeros((rows, *old.shape[1:]), old.dtype)
+                if kept := min(rows, len(old)):
+                    # Not a slice assignment: that could return a view, which pins the old buffer.
+                    new[mx.arange(kept)] = old[:kept]
+                mx.eval(new)
+                arrays[index] = new

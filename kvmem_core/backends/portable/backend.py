@@ -1,13 +1,43 @@
 """The backend that needs nothing but MLX's own operations."""
 
-from kvmem_core.backends.backend import Backend
-from kvmem_core.backends.base import GroupKernels
-from kvmem_core.backends.portable.group import PortableKernels
+import dataclasses
+import functools
+
+from kvmem_core.backends import device
+from kvmem_core.backends.backend import Backend, Memo
+from kvmem_core.backends.base import Verdict
+from kvmem_core.backends.portable.group import METHODS, PortableKernels
+from kvmem_core.backends.portable.pools import Method, Queries
+from kvmem_core.backends.verdict import Candidates, decide
 from kvmem_core.cache.spec import GroupSpec
 
 
 class PortableBackend(Backend):
     name = "portable"
+    overlaps_passes = False  # the second would copy the pool that the first has yet to read
 
-    def kernels(self, spec: GroupSpec) -> GroupKernels:
-        return PortableKernels(spec)
+    def __init__(self, memo: Memo, requested: bool = False) -> None:
+        super().__init__(memo, requested)
+        self.lookahead = self.starts_early = device.kind() != "cpu"
+        self._verdicts: dict[tuple[GroupSpec, Queries], Verdict] = {}
+
+    def kernels(self, spec: GroupSpec) -> PortableKernels:
+        return PortableKernels(spec, functools.partial(self._choose, spec))
+
+    def candidates(self, spec: GroupSpec, form: Queries) -> Candidates:
+        """List the ways to decode that are worth a trial here."""
+        # MLX has a product that reads pages in place on Metal. On a CPU it is slow.
+        in_place = device.kind() == "metal" and spec.bits < 16 and not spec.latent
+        return Candidates(METHODS if in_place else {"dequantize": METHODS["dequantize"]})
+
+    def verdicts(self) -> list[Verdict]:
+        return list(self._verdicts.values())
+
+    def _choose(self, spec: GroupSpec, form: Queries) -> Method:
+        spec, candidates = dataclasses.replace(spec, layers=1), self.candidates(spec, form)
+        methods = {**candidates.portable, **candidates.fused}
+        if len(methods) == 1:
+            return methods["dequantize"]
+        if (spec, form) not in self._verdicts:
+            self._verdicts[spec, form] = decide(spec, form, candidates, insist=self.requested)
+        return methods[self._verdicts[spec, form].choice]

@@ -1,5 +1,7 @@
-"""A span as the kernels see it."""
+"""A span's block table, as the GPU kernels and the portable pass read it."""
 
+import itertools
+from collections.abc import Sequence
 from functools import cached_property
 
 import mlx.core as mx
@@ -24,7 +26,7 @@ class SpanTable:
 
     @cached_property
     def array(self) -> mx.array:
-        """`Span` in layout.cuh, followed by the slots."""
+        """`Span` in the CUDA kernels' layout.cuh, followed by the slots."""
         head = self.row, self.start, self.count, self.pages
         return mx.array(np.concatenate([head, self.slots], dtype=np.int32))
 
@@ -40,3 +42,9 @@ class SpanTable:
         """`slot * PAGE + offset` of each new token, in the exact pool."""
         positions = np.arange(self.start, self.end, dtype=np.int32)
         return ~self.slots[positions // PAGE] * PAGE + positions % PAGE
+
+
+def span_tables(spec: GroupSpec, spans: Sequence[Span]) -> list[SpanTable]:
+    """Lay a pass's spans end to end."""
+    rows = itertools.accumulate((int(span.count) for span in spans), initial=0)
+    return [SpanTable(spec, span, row) for span, row in zip(spans, rows, strict=False)]

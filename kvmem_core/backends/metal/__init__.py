@@ -1,0 +1,1 @@
+"""Fused attention over pages on Apple GPUs. docs/kernels-metal.md explains it."""

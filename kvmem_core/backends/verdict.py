@@ -1,0 +1,186 @@
+"""Choosing how to decode, by a trial on the user's own machine, and remembering the result."""
+
+import atexit
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import io
+import logging
+import platform
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+import platformdirs
+import pydantic
+
+from kvmem_core.backends import device
+from kvmem_core.backends.base import GroupKernels, Span, Verdict
+from kvmem_core.backends.portable.group import FEW_TOKENS, PortableKernels
+from kvmem_core.backends.portable.pools import Method, Queries
+from kvmem_core.backends.trial import Trial
+from kvmem_core.cache.spec import PAGE, GroupSpec
+
+log = logging.getLogger("kvmem")
+
+_FALLBACK = "dequantize"
+# Cached and new tokens: no past, the ends of a page, drafts across one, and a split context.
+_CHECKED = [(0, 1), (63, 1), (128, 1), (188, FEW_TOKENS), (5, 3), (700, 1)]
+_TIMED = [[4096], [256, 512, 1024, 2048, 2048, 3072, 4096, 4096]]  # one agent, and a batch
+_LAYERS, _REPEATS = 8, 3
+_RECORD = pydantic.TypeAdapter(Verdict)
+
+
+class Candidates(NamedTuple):
+    portable: Mapping[str, Method]
+    fused: Mapping[str, Method] = {}
+    source: str = ""  # of the fused kernels
+
+
+def folder() -> Path:
+    return platformdirs.user_cache_path("kvmem-kernels") / "verdicts"
+
+
+def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bool) -> Verdict:
+    """Recall the verdict for this machine, or hold the trial.
+
+    With `insist`, a fused kernel is used whenever it is correct, however slow, and the trial is
+    held again if an earlier one did not end with such a kernel.
+    """
+    insist = insist and bool(candidates.fused)
+    # The compiler is part of the system. The choice is kept so that the same stored bytes keep
+    # giving the same logits.
+    machine = device.chip(), platform.platform(), mx.__version__
+    kernels = list(candidates.portable), list(candidates.fused), candidates.source, insist
+    key = repr((machine, kernels, dataclasses.astuple(spec), form))
+    path = folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    window = f", window of {spec.window}" if spec.window else ""
+    shape = f"{form.heads}/{spec.kv_heads} heads of {spec.key_dim}, {spec.bits} bits{window}"
+    with _locked(path) as file:
+        try:
+            verdict = _RECORD.validate_json(file.read())
+        except pydantic.ValidationError:  # a new file, or a damaged one
+            verdict = None
+        if verdict is None or (insist and verdict.choice not in candidates.fused):
+            # Should the trial take the process down, the next one finds this.
+            died = Verdict(shape, _FALLBACK, "a process died during their trial", {}, str(path))
+            _write(file, died)
+            with _erased_at_exit(path):
+                choice, problem, seconds = _hold_trial(spec, form, candidates, insist)
+            verdict = Verdict(shape, choice, problem, seconds, str(path))
+            _write(file, verdict)
+    if verdict.problem and candidates.fused:
+        log.warning(
+            "Attention (%s) uses the portable pass and not the Metal kernels, because %s. "
+            "To try them again, delete %s",
+            *(shape, verdict.problem, path),
+        )
+    return verdict
+
+
+def _hold_trial(
+    spec: GroupSpec, form: Queries, candidates: Candidates, insist: bool
+) -> tuple[str, str | None, dict[str, list[float]]]:
+    seconds, problem = {}, None
+    for name, method in {**candidates.portable, **candidates.fused}.items():
+        try:
+            _check(spec, form, method)
+            seconds[name] = [time_decode(spec, form, method, lengths) for lengths in _TIMED]
+        except Exception as error:
+            log.debug("%s failed its trial", name, exc_info=True)
+            if name in candidates.fused:
+                cause = str(error).strip().partition("\n")[0]
+                problem = f"they failed their trial: {cause}"
+
+    def fastest(names: Mapping[str, Method]) -> str | None:
+        passed = [name for name in names if name in seconds]
+        return min(passed, key=lambda name: np.prod(seconds[name]), default=None)
+
+    portable, fused = fastest(candidates.portable), fastest(candidates.fused)
+    if fused and (insist or not portable or np.less_equal(seconds[fused], seconds[portable]).all()):
+        return fused, None, seconds
+    return portable or _FALLBACK, "they were slower" if fused else problem, seconds
+
+
+def _check(spec: GroupSpec, form: Queries, method: Method) -> None:
+    batch = _CHECKED + ([(spec.window + 70, 2)] if spec.window else [])
+    # Enough layers that the one under test shares its packed arrays with another.
+    kernels = PortableKernels(dataclasses.replace(spec, layers=6), lambda _: method)
+    trial = Trial(kernels, batch)
+    for sinks in (False, True):
+        trial.check_attention(form.heads, form.dtype, sinks)
+
+
+def decodes(kernels: GroupKernels, lengths: list[int]) -> list[Span]:
+    """Make a decode for a sequence of each length, and size the pools for their pages."""
+    spec, spans, used = kernels.spec, [], [0, 0]
+    for length in lengths:
+        slots = []
+        for page in range(spec.first_page(length), length // PAGE + 1):
+            packed = page < length // PAGE and spec.is_packed(page)
+            slots.append(used[packed] if packed else ~used[packed])
+            used[packed] += 1
+        spans.append(Span(length, 1, np.array(slots, np.int32)))
+    kernels.exact.resize(used[False])
+    kernels.packed.resize(used[True])
+    return spans
+
+
+def time_decode(spec: GroupSpec, form: Queries, method: Method, lengths: list[int]) -> float:
+    """Measure the seconds for one layer of a decode at these lengths, the host's share included."""
+    kernels = PortableKernels(spec, lambda _: method)
+    spans, times = decodes(kernels, lengths), []
+    for _ in range(1 + _REPEATS):  # the first compiles
+        queries = mx.zeros((len(spans), form.heads, spec.key_dim), form.dtype)
+        start, step = time.perf_counter(), kernels.begin(spans)
+        for _ in range(_LAYERS):  # one after the other, as in a model
+            queries = mx.depends(queries, [step.attend(0, queries, 1.0)])
+        mx.eval(queries)
+        times.append(time.perf_counter() - start)
+    return min(times[1:]) / _LAYERS
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a verdict's file, once no other engine is holding its trial."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        file: IO[bytes] = path.open("r+b", buffering=0)
+    except OSError:  # then every start holds the trial
+        yield io.BytesIO()
+        return
+    with file:
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):  # a forked child would keep the lock otherwise
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _write(file: IO[bytes], verdict: Verdict) -> None:
+    with contextlib.suppress(OSError):  # a full disk
+        file.seek(0)
+        file.truncate()
+        file.write(_RECORD.dump_json(verdict))
+
+
+@contextlib.contextmanager
+def _erased_at_exit(path: Path) -> Iterator[None]:
+    """A process that is merely interrupted must not count as one that died."""
+
+    def erase() -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+    atexit.register(erase)
+    try:
+        yield
+    finally:
+        atexit.unregister(erase)
