@@ -1,6 +1,6 @@
 """Run every recipe of docs/server.md on Granite, with the clients in an environment of their own.
 
-python tests/long/clients.py [--venv FOLDER] [RECIPE ...]
+python3 run clients [--venv FOLDER] [RECIPE ...]
 """
 
 import argparse
@@ -23,6 +23,7 @@ CLIENTS = [
 def main():
     sys.path.insert(0, str(ROOT))
     from tests.server import recipes
+    from tests.server.running import in_process
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv" / "clients")
@@ -34,6 +35,9 @@ def main():
     subprocess.run([*uv, "pip", "install", "--python", python, *CLIENTS], check=True)
     with tempfile.TemporaryDirectory() as folder:
         results = recipes.check(python, arguments.names, MODEL, folder)
+        with in_process(MODEL, folder, KVMEM_API_KEY=recipes.KEY) as server:
+            command = [python, "-I", Path(__file__).with_name("client_streams.py")]
+            subprocess.run(command, env=recipes.environment(server.url), check=True)
     print("| Client | History | Reused after the restart | The next prompt |\n|---|---|---|---|")
     for name, (history, usage) in results.items():
         reused = f"{usage['cached_tokens']} ({usage['cached_tokens'] / history:.1%})"

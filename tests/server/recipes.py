@@ -35,6 +35,13 @@ QUIET = {
 }
 
 
+def environment(url):
+    """The variables that the page exports, for this server and its key."""
+    exports = re.findall(r"(\w+)=(\S+)", "".join(re.findall(r"(?m)^export .*\n", _SHARED)))
+    variables = {k: v.replace("http://127.0.0.1:8000", url) for k, v in exports}
+    return os.environ | QUIET | {k: v.replace("unused", KEY) for k, v in variables.items()}
+
+
 def check(python, names, model, folder):
     """Run the recipes. Returns, by name, the history's length and the next turn's usage."""
     from tests.server.running import in_process
@@ -45,9 +52,7 @@ def check(python, names, model, folder):
 
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(in_process(model, folder, KVMEM_API_KEY=KEY))
-        exports = re.findall(r"(\w+)=(\S+)", "".join(re.findall(r"(?m)^export .*\n", _SHARED)))
-        variables = {k: v.replace("http://127.0.0.1:8000", server.url) for k, v in exports}
-        variables = os.environ | QUIET | {k: v.replace("unused", KEY) for k, v in variables.items()}
+        variables = environment(server.url)
         programs, histories = {}, {}
         for name in names:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
