@@ -35,6 +35,7 @@ class EngineArguments(TypedDict, total=False):
     context_length: int | None
     revision: str | None
     wire_weights: bool | None
+    speculate: bool | None
 
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -106,6 +107,7 @@ class Config:
     context_length: _Count | None = None
     revision: Name | None = None
     wire_weights: _Flag = True
+    speculate: _Flag = True
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Config":

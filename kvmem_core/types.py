@@ -65,6 +65,9 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int = 0
+    # Drafts proposed, and those kept. They depend on what else runs, so equality ignores them.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _MAX_ID_PART = 80
 _ENGINE_OPTIONS = (
     *("cache_dir", "kv_bits", "memory_budget", "disk_budget", "share_prefixes", "adapter_path"),
     *("trust_remote_code", "kernels", "prefill_chunk", "max_batch", "prefetch", "progress"),
-    *("remote_cache", "context_length", "revision", "wire_weights"),
+    *("remote_cache", "context_length", "revision", "wire_weights", "speculate"),
 )
 _REQUEST_OPTIONS = (
     *("namespace", "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "reasoning"),

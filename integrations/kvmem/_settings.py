@@ -56,6 +56,7 @@ class Settings(BaseModel):
     context_length: int | None = None
     revision: str | None = None
     wire_weights: bool | None = None
+    speculate: bool | None = None
 
     @model_validator(mode="before")
     @classmethod

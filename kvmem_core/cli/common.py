@@ -46,6 +46,8 @@ def store_options(command: F) -> F:
 
 def engine_options(command: F) -> F:
     """Adds keywords that `Engine` takes as they are: it checks them, and reads the environment."""
+    text = "Check several drafted tokens in one step. Default: on."
+    command = click.option("--speculate/--no-speculate", default=None, help=text)(command)
     return _options(len(_OPTIONS))(command)
 
 
