@@ -66,6 +66,16 @@ def stock():
 
 
 @pytest.fixture(scope="session")
+def reference(stock):
+    """`reference(folder, bits)` gives mlx-lm over a cache that loses just what ours does."""
+    from tests.tiny import Packing
+
+    return functools.cache(
+        lambda folder, bits: Packing(folder, False) if bits == 4 else stock(folder)
+    )
+
+
+@pytest.fixture(scope="session")
 def serve():
     """`serve(model_folder, cache_dir)` gives the base URL of a real server, started once."""
     from tests.server.running import serving

@@ -139,7 +139,9 @@ def test_a_pool_that_cannot_grow_evicts_or_fails_one_request(tiny, stock, tmp_pa
 
 
 @pytest.mark.parametrize("call", ["copy", "write", "read", "seal"])
-def test_no_failed_allocation_gives_a_wrong_answer_or_ends_the_engine(tiny, stock, tmp_path, call):
+def test_no_failed_allocation_gives_a_wrong_answer_or_ends_the_engine(
+    tiny, reference, tmp_path, call
+):
     def fail_once(target):
         def failing(*args):
             delattr(target, call)
@@ -150,14 +152,14 @@ def test_no_failed_allocation_gives_a_wrong_answer_or_ends_the_engine(tiny, stoc
 
     def try_to_ask(messages):
         try:
-            return stock(model).error(messages, ask(engine, messages, agent="a"))
+            return reference(model, 4).error(messages, ask(engine, messages, agent="a"))
         except KVMemError as error:
             assert "MemoryError" in str(error)
             return 0
 
     model, failures = tiny("lfm2"), []
     prompts = [conversation(text(100), "hi", "yes", text(n)) for n in (30, 130, 230)]
-    with Engine(model, cache_dir=tmp_path) as engine:
+    with Engine(model, cache_dir=tmp_path, prefill_chunk=64) as engine:
         ask(engine, conversation(text(100), "hi"), agent="a")
         engine.agents.evict("a")
         (kernels,) = inside(engine, lambda core: core.runner.network.kernels)

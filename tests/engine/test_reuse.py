@@ -121,18 +121,18 @@ def test_with_no_disk_an_evicted_agent_is_told_so(tiny):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5", "gemma3_text"])
 @pytest.mark.parametrize("bits, disk_budget", [(16, 0), (16, "1GiB"), (4, "600KiB")])
 def test_replies_that_outgrow_memory_take_turns(
-    tiny, stock, tmp_path, architecture, bits, disk_budget
+    tiny, reference, tmp_path, architecture, bits, disk_budget
 ):
     folder = tiny(architecture)
     budget = (12 if architecture == "llama" else 7) * PAGE_BYTES * (1 if bits == 16 else 0.36)
     options = {"kv_bits": bits, "memory_budget": budget, "disk_budget": disk_budget}
     prompts = [conversation(text(60, seed), "hi") for seed in range(4)]
-    with Engine(folder, cache_dir=tmp_path, **options) as engine:
+    with Engine(folder, cache_dir=tmp_path, prefill_chunk=64, **options) as engine:
         batches = record_batches(engine)
         calls = [functools.partial(ask, engine, m, max_tokens=170) for m in prompts]
         for messages, reply in zip(prompts, together(engine, calls), strict=True):
             assert reply.usage.completion_tokens == 170 or reply.finish_reason == "stop"
-            assert stock(folder).error(messages, reply) < BOUNDS[bits]
+            assert reference(folder, bits).error(messages, reply) < BOUNDS[bits]
         assert len(batches) > 200  # they could not all decode together
         check(engine)
 

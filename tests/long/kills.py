@@ -1,4 +1,4 @@
-"""Kill an engine at random moments: no answer may be wrong, and no flushed turn lost.
+"""Kill a 4-bit engine at random moments: no answer may be wrong, and no flushed turn lost.
 
 python -m tests.long.kills [1000]
 """
@@ -15,26 +15,26 @@ from kvmem import Engine
 from kvmem_core.store import agents
 from kvmem_core.store.store import Store
 from tests.helpers import BOUNDS, follow_up
-from tests.tiny import Stock, ask, build, conversation, text
+from tests.tiny import Packing, ask, build, conversation, text
 
 ARCHITECTURES = ["llama", "lfm2", "gemma3_text"]
 
 
 def victim(model, folder, flushed, pipe, seed):
     """Check what earlier victims flushed, and then take turns until killed."""
-    rng, stock = random.Random(seed), Stock(model)
-    engine = Engine(model, cache_dir=folder, kernels="portable")  # quick to start
+    rng, stock = random.Random(seed), Packing(model, latent=False)
+    engine = Engine(model, cache_dir=folder, prefill_chunk=64, kernels="portable")  # starts fast
     for name, (messages, tokens) in flushed.items():
         reply = ask(engine, messages, agent=name)
         assert reply.usage.cached_tokens >= tokens, reply.cache.reason
         assert stock.error(messages, reply) < BOUNDS[4]
     pipe.send(len(flushed))
     while True:
-        name = rng.choice("abc")
+        name = rng.choice("ab")
         messages, tokens = flushed.get(name, (None, 1000))
-        if tokens > 500:
-            pipe.send((name, None))  # a new conversation may push the old one out
-            messages = conversation(text(rng.randint(20, 200), rng.random()), "hello")
+        if tokens > 256:
+            pipe.send((name, None))  # it is checked no more
+            messages = conversation(text(rng.randint(20, 150), rng.random()), "hello")
         following = follow_up(messages, ask(engine, messages, agent=name), text(rng.randint(1, 90)))
         engine.flush()
         # A turn that is saved but not yet reported replaces this one, and costs at most a page.
@@ -59,18 +59,26 @@ def main(count):
             child.start()
             theirs.close()
             checked += ours.recv()  # raises if the child's checks failed
-            time.sleep(rng.uniform(0, 0.3))
+            started = time.monotonic()
+            reports = [ours.recv()]
+            while not reports[-1][1]:  # until one turn is flushed, which also times a turn
+                reports.append(ours.recv())
+            turn = time.monotonic() - started
+            while seed % 2 and (folder / "lock").read_bytes() != b"1":  # half aim at a write
+                time.sleep(0.0005)
+            time.sleep(rng.uniform(0, 0.005 if seed % 2 else turn))
             assert child.is_alive()
             child.kill()
             child.join()
             mid_write += (folder / "lock").read_bytes() == b"1"
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    agent, state = ours.recv()
-                    models[model].pop(agent, None)
-                    if state:
-                        models[model][agent] = state
-                        turns += 1
+                    reports.append(ours.recv())
+            for agent, state in reports:
+                models[model].pop(agent, None)
+                if state:
+                    models[model][agent] = state
+                    turns += 1
         with contextlib.closing(Store(folder, 1 << 40)) as store:
             good, bad = agents.verify(store)
             assert not bad and good == len(list(store.pages.iterdir()))

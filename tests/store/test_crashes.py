@@ -95,11 +95,13 @@ class Crashes:
     [("llama", 4), ("lfm2", 16)]
     + [pytest.param(*case, marks=pytest.mark.slow) for case in [("llama", 16), ("lfm2", 4)]],
 )
-def test_a_crash_anywhere_in_a_save(tiny, stock, tmp_path, monkeypatch, caplog, architecture, bits):
+def test_a_crash_anywhere_in_a_save(
+    tiny, reference, tmp_path, monkeypatch, caplog, architecture, bits
+):
     model, folder, crashed = tiny(architecture), tmp_path / "cache", tmp_path / "crashed"
     monkeypatch.setattr(placement, "MERGE_FAN_IN", 2)  # so that this save compacts too
-    first = conversation(text(100), "hello")
-    with Engine(model, cache_dir=folder, kv_bits=bits) as engine:
+    first = conversation(text(100 if bits == 16 else 164), "hello")  # two pages of one size
+    with Engine(model, cache_dir=folder, kv_bits=bits, prefill_chunk=64) as engine:
         second = follow_up(first, ask(engine, first, agent="a"), text(110, 1))
         engine.flush()
         flushed = engine.agents.get("a").tokens
@@ -122,9 +124,11 @@ def test_a_crash_anywhere_in_a_save(tiny, stock, tmp_path, monkeypatch, caplog, 
         # Images that recover to the same files and the same branch give the same answer.
         if (state := (branch.last_used, *sorted(os.listdir(crashed / "pages")))) not in states:
             states.add(state)
-            with Engine(model, cache_dir=crashed, kv_bits=bits) as engine:
+            with Engine(model, cache_dir=crashed, kv_bits=bits, prefill_chunk=64) as engine:
                 reply = ask(engine, third, agent="a")
-            assert stock(model).error(third, reply) < (ROUNDING if bits == 16 else BOUNDS[4])
+            assert reference(model, bits).error(third, reply) < (
+                ROUNDING if bits == 16 else BOUNDS[4]
+            )
             reused.append(reply.usage.cached_tokens)
     assert len(crashes.images) > 30 and len(states) == 3  # before, after, and compacted
     assert min(reused) == flushed and max(reused) > flushed + 110

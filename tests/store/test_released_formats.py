@@ -10,7 +10,6 @@ import pytest
 
 from kvmem import Engine
 from kvmem_core.store.files import FORMAT_VERSION
-from tests.helpers import BOUNDS
 from tests.tiny import Stock, ask, build, conversation, text
 
 RELEASED = Path(__file__).parent / "released"
@@ -32,7 +31,7 @@ def test_a_released_store_and_export_still_hit(tmp_path, release, kind):
             reply = ask(engine, messages, agent=agent)
             assert (reply.cache.source, reply.cache.match) == ("disk", "extend")
             assert reply.usage.cached_tokens == engine.count_tokens(FIRST) - len("assistant\n") - 1
-            assert Stock(model).error(messages, reply) < BOUNDS[4]
+            assert Stock(model).error(messages, reply) < 0.1  # its chunks were not of one page
 
 
 if __name__ == "__main__":

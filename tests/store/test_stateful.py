@@ -23,6 +23,7 @@ class World:
         self.random, self.stock, self.folder = random.Random(seed), stock, folder
         (self.disk_budget, memory), self.bound = BUDGETS[bits], BOUNDS[bits]
         options = {"kv_bits": bits, "disk_budget": self.disk_budget, "memory_budget": memory}
+        options |= {"prefill_chunk": 64} if bits == 4 else {}
         self.open = functools.partial(Engine, model, **options)
         self.engine = self.open(cache_dir=folder)
         self.histories = {}
@@ -117,9 +118,11 @@ class World:
 
 @pytest.mark.parametrize("bits, seed", [(16, 0), (4, 1)])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "lfm2"])
-def test_no_leak_no_overrun_and_no_wrong_answer(tiny, stock, tmp_path, architecture, bits, seed):
+def test_no_leak_no_overrun_and_no_wrong_answer(
+    tiny, reference, tmp_path, architecture, bits, seed
+):
     folder = tmp_path / "cache"
-    world = World(tiny(architecture), stock(tiny(architecture)), folder, seed, bits)
+    world = World(tiny(architecture), reference(tiny(architecture), bits), folder, seed, bits)
     steps = [world.chat, world.prime, world.cancel, world.manage, world.trouble]
     steps += [world.flush, world.restart]
     try:
