@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fastembed import TextEmbedding
+from fastembed.common.model_description import ModelSource, PoolingType
 from langchain_tests.integration_tests import EmbeddingsIntegrationTests
 
 from kvmem import Embedder, InvalidRequestError, UnsupportedModelError
@@ -72,6 +74,14 @@ def test_a_folder_is_pooled_as_it_says(embedder, folder, monkeypatch, pooling, s
 def test_a_model_that_would_run_wrongly_is_refused(folder, layout, cause):
     with pytest.raises(UnsupportedModelError, match=cause):
         Embedder(folder(*layout))
+
+
+def test_a_name_on_fastembeds_list_runs_as_fastembed_defines_it(embedder):
+    source = ModelSource(embedder.model)
+    TextEmbedding.add_custom_model("listed/raw", PoolingType.MEAN, False, source, 384)
+    np.testing.assert_allclose(
+        Embedder("Listed/Raw").embed([CATS]), embedder.embed([CATS]), atol=1e-5
+    )
 
 
 def test_a_chat_model_is_refused(tiny):
