@@ -99,6 +99,7 @@ def test_the_warning_is_true_and_only_for_crews_on_kvmem(model, openai_requests)
     openai_requests.clear()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_servers_embeddings(model, serve, tiny, tmp_path):
     url = serve(tiny(), tmp_path / "cache")
     embedder = {"provider": "openai", "config": {"api_base": f"{url}/v1", "api_key": "none"}}

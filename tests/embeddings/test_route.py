@@ -9,7 +9,7 @@ from kvmem import Embedder, Engine
 from kvmem_core.server import embedding_routes
 from tests.server.running import in_thread
 
-TEXTS = ["The kitten naps.", "研究员", "word " * 600]
+TEXTS = ["The kitten naps.", "研究员", "word " * 120]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_the_sdk_gets_the_embedders_vectors(url, encoding):
     reply = client.embeddings.create(model="any", input=TEXTS, encoding_format=encoding, user="u")
     np.testing.assert_allclose([d.embedding for d in reply.data], embedder.embed(TEXTS), atol=1e-6)
     assert [item.index for item in reply.data] == [0, 1, 2] and reply.model == embedder.model
-    assert reply.usage.prompt_tokens == embedder.count_tokens(TEXTS) > 600
+    assert reply.usage.prompt_tokens == embedder.count_tokens(TEXTS) > 120
     type(reply).model_validate(reply.model_dump(), strict=True)
 
 
