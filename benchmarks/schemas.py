@@ -105,6 +105,8 @@ CASES: dict[str, tuple[str, Schema]] = {
 
 
 def outcome(reply: Reply, schema: Schema) -> str:
+    if reply.schema_error:
+        return "invalid"
     if reply.finish_reason == "length":
         return "cut off"
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())

@@ -195,6 +195,8 @@ def test_a_call_that_is_only_mentioned_stays_text(name, text):
         ("qwen3", "Let me see.\n", '{"arguments": "{\\"city\\": \\"Oslo\\"}", "name": "weather"}'),
         ("qwen3", "Let me call ", f"<tool_call>\n{OSLO}\n</tool_call>"),
         ("qwen3", "An odd ` and ", f"<tool_call>\n{OSLO}\n</tool_call>"),
+        ("describing", "", f"<tool_call>{OSLO}</tool_call>"),
+        ("describing", "", repr({"type": "function", "function": json.loads(OSLO)})),
         ("describing", "junk", f"{OSLO}\n</tool_call>"),
         ("qwen3_coder", "Let me see.\n", OSLO),
         ("gemma3", "Let me see.\n", f"[{OSLO}]"),
@@ -261,6 +263,12 @@ def test_a_finished_call_that_ends_the_reasoning_is_delivered(call, after, choic
         assert run.write(xml("weather", [("city", "Oslo")])) == ""
     parser = run.end()
     assert (calls(parser), parser.text, parser.reasoning[:14]) == (CALLED, "", "I should look.")
+
+
+def test_reasoning_cannot_run_on_into_the_next_turn():
+    run = Run("qwen3")
+    run.write("<think>Hmm.")
+    assert run.model.encode("<|im_start|>")[0] not in run.allowed()
 
 
 def test_a_call_in_reasoning_that_an_answer_follows_is_not_made():

@@ -44,7 +44,7 @@ class Constraint:
         self._closing = closing
         self._forced: list[int] = []
         self._loops = LoopDetector() if options.max_tokens is None else None
-        self._ends = markup.end_tokens
+        self._ends, self._turns = markup.end_tokens, markup.turn_tokens - markup.end_tokens
         # With tool_choice="none" the tools stay in the prompt, so that its start does not change.
         trigger = expectation.syntax.trigger if spec.tools and not spec.callable else ""
         self._barred = frozenset([by_symbol[trigger]] if trigger in by_symbol else [])
@@ -72,6 +72,8 @@ class Constraint:
             log.info("a grammar is stuck or too slow, so the rest of its reply is only validated")
             self._matchers = []
         barred = self._barred if self._scanner.may_end else self._barred | self._ends
+        if self._scanner.phase == "reasoning":
+            barred |= self._turns
         return _all_but(barred, self._size, self._width) if barred else None
 
     def accept(self, token: int) -> None:

@@ -1,5 +1,6 @@
 """The grammars of a reply: its calls, its JSON, and the headers before them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -109,15 +110,16 @@ class _Calls:
         call = lark.rule(
             *(f"{literal(h)} {a}" for h, a in zip(heads, arguments.values(), strict=True))
         )
-        close, between = literal(syntax.close), literal(syntax.between or "")
+        loose = functools.partial(literal, optional_space=syntax.optional_tags)
+        close, between = loose(syntax.close), loose(syntax.between or "")
         if syntax.optional_tags and syntax.between is not None:
             # SmolLM3 often leaves them out. Forced to write one, it may drop its next call.
             close = f"({close} | {literal(syntax.inner_close)})"
-            reopen = literal(syntax.between[len(syntax.close) :])
+            reopen = loose(syntax.between[len(syntax.close) :])
             between = f'{close} ({reopen} | "\\n"~1..2 {literal(syntax.inner_open)})'
         more = f"({between} {call})*" * (expectation.spec.parallel and syntax.between is not None)
         # A model that ends its calls with a line break must not be forced into another call.
-        options = [f'{literal(syntax.open)} {call} {more} {close} "\\n"?']
+        options = [f'{loose(syntax.open)} {call} {more} {close} "\\n"?']
         if channels and channels.call_channels and expectation.calls_in_headers:
             channel = lark.rule(*map(literal, channels.call_channels))
             body = f"{lark.rule(*map(literal, channels.call_types))} {literal(channels.body)}"

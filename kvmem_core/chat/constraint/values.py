@@ -154,7 +154,7 @@ class ValueGrammar:
 
     def _array(self, shape: Json) -> str | None:
         least, most = shape.get("minItems", 0), shape.get("maxItems", float("inf"))
-        first = []
+        first: list[str] = []
         for node in shape["prefixItems"][:_MAX_DEPTH]:
             if len(first) >= most or not (rule := self.value(node)):
                 most = min(most, len(first))

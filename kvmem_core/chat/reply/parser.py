@@ -72,7 +72,7 @@ class ReplyParser:
     def schema_error(self) -> str:
         """Return why the finished text fails `response_format`, or nothing if it does not."""
         schema = self._spec.schema
-        if schema is None or self.tool_calls or self.invalid_tool_calls:
+        if schema is None or self.tool_calls:
             return ""
         try:
             value = json.loads(self.text)

@@ -58,7 +58,7 @@ class Reader:
 
 
 class JsonReader(Reader):
-    """Reads calls to declared tools that are written as plain JSON, in any usual envelope."""
+    """Reads calls to declared tools that are JSON objects or Python dicts, in any envelope."""
 
     def _read(self) -> Reading[None]:
         cursor = self.cursor
@@ -67,7 +67,8 @@ class JsonReader(Reader):
             yield from cursor.choose(["{", "[{"])
             names = (f'"name":"{name}"' for name in self._tools)
             keys = ('"type":"function"', '"function":', '"arguments":', '"parameters":')
-            yield from cursor.choose([*names, *keys])
+            starts = [*names, *keys]
+            yield from cursor.choose(starts + [text.replace('"', "'") for text in starts])
             cursor.at, whole = start, RawCall("")
             yield from cursor.value(whole.write)
             calls = json_calls(loads(whole.arguments), strict=True)

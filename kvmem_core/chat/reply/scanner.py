@@ -50,7 +50,7 @@ class Scanner:
         spec, channels = expectation.spec, markup.channels
         # Inside constrained JSON, a tag is only text.
         tag = expectation.syntax.trigger if self._triggers and spec.schema is None else ""
-        self._text_ends = Markers(list(filter(None, [tag, channels and channels.end])))
+        self._text_ends = Markers(list(filter(None, [tag, channels.end if channels else ""])))
         self._reasoning_ends = Markers([channels.end if channels else markup.think_close])
         self._trailing = TrailingCalls(expectation) if spec.callable else None
         self._trailing_phase: Phase = "text"

@@ -81,6 +81,13 @@ class Markup:
         return self._turn_ends | ({self.tools.end_token} - {None})  # type: ignore[return-value]
 
     @cached_property
+    def turn_tokens(self) -> frozenset[int]:
+        """The control tokens between two turns. With one, a model may begin the user's next."""
+        own = self.think_open + self.think_close + self.tools.syntax.open
+        symbols = () if self.channels else SURROGATE.findall(self._after_answer)
+        return frozenset(self.vocabulary.tokens_by_symbol[s] for s in symbols if s not in own)
+
+    @cached_property
     def tools(self) -> ToolFormat:
         """Whatever parts of tool calling the template has, with built-in ones for the rest."""
         listing = self._template.attempt([say("user", "a")], [_TOOL])
