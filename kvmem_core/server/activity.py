@@ -82,6 +82,8 @@ class Activity:
         self._turns = counter("turns", "Finished turns.", "source", "match")
         self._failures = counter("failures", "Refused, failed or abandoned requests.", "status")
         self._tokens = counter("tokens", "Tokens of finished turns.", "kind")
+        self._drafted = counter("drafted_tokens", "Tokens that drafting proposed.")
+        self._accepted = counter("accepted_tokens", "Drafted tokens that the model kept.")
         self._first_token = seconds("first_token_seconds", "Time to first token.", "source")
         self._total = seconds("turn_seconds", "Time for a whole turn.")
         self._agents = Gauge("kvmem_agents", "Agents.", ["tier"], registry=registry)
@@ -97,6 +99,8 @@ class Activity:
         self._tokens.labels("reused").inc(usage.cached_tokens)
         self._tokens.labels("computed").inc(usage.prompt_tokens - usage.cached_tokens)
         self._tokens.labels("generated").inc(usage.completion_tokens)
+        self._drafted.inc(usage.drafted_tokens)
+        self._accepted.inc(usage.accepted_tokens)
         self._first_token.labels(cache.source).observe(timing.first_token)
         self._total.observe(timing.total)
 

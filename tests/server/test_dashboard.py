@@ -193,6 +193,21 @@ def test_a_turn_is_coloured_by_what_it_lost(page, fresh):
     assert lost[2:] == ["0", "0"]
 
 
+def test_accepted_drafts_are_shown_and_counted(page, saying, tmp_path):
+    pieces = ("One", " two", " three", " four", " five", " six", " seven", " eight")
+    with serving(saying(*pieces), tmp_path) as url, Client(url) as client:
+        wrong = "".join(pieces[:-2]) + " ten and so on"
+        usage = client.chat(conversation("Count.", wrong), temperature=0).usage
+        assert 0 < usage.accepted_tokens < usage.drafted_tokens
+        page.goto(url)
+        share = f"{usage.accepted_tokens} of {usage.drafted_tokens}"
+        expect(page.locator("#turns .drafts")).to_have_text(share)
+        expect(page.locator("#drafts")).to_contain_text(share)
+        counted = metrics(url)
+        assert counted["kvmem_accepted_tokens_total",] == usage.accepted_tokens
+        assert counted["kvmem_drafted_tokens_total",] == usage.drafted_tokens
+
+
 def test_refused_and_cancelled_requests_get_a_row(page, tiny, tmp_path):
     model = tiny(max_position_embeddings=20_000)
     with serving(model, tmp_path) as url, Client(url) as client:

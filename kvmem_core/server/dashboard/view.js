@@ -68,10 +68,15 @@ function showFigures({ stats, turns }) {
     const [used, budget] = [stats[`${id}_bytes`], stats[`${id}_budget`]];
     figure(id, size(used), `of a ${size(budget)} budget`, used, budget);
   }
-  const reused = sum(turns, (turn) => turn.usage.cached_tokens);
-  const all = sum(turns, (turn) => turn.usage.prompt_tokens);
-  const share = all ? `${Math.floor((100 * reused) / all)}%` : "–";
-  figure("reuse", share, `${count(reused)} of ${count(all)} in recent turns`, reused, all);
+  const shares = {
+    reuse: ["cached_tokens", "prompt_tokens"],
+    drafts: ["accepted_tokens", "drafted_tokens"],
+  };
+  for (const [id, fields] of Object.entries(shares)) {
+    const [part, all] = fields.map((field) => sum(turns, (turn) => turn.usage[field]));
+    const share = all ? `${Math.floor((100 * part) / all)}%` : "–";
+    figure(id, share, `${count(part)} of ${count(all)} in recent turns`, part, all);
+  }
   figure("requests", `${count(stats.running)} running`, `${count(stats.waiting)} waiting`);
 }
 
@@ -125,6 +130,7 @@ function turnRow(turn, label, longest) {
   const { usage, cache } = turn;
   const [reused, lost] = [usage.cached_tokens, cache.lost_tokens];
   const computed = usage.prompt_tokens - reused;
+  const drafts = `${count(usage.accepted_tokens)} of ${count(usage.drafted_tokens)}`;
   return row([turn.time, cache.agent], severity(lost, reused),
     cell("", moment(turn.time)),
     nameCell(cache.agent, ...label(turn)),
@@ -133,6 +139,7 @@ function turnRow(turn, label, longest) {
     labelled("Computed", count(computed)),
     labelled("Lost", count(lost), "lost"),
     labelled("First token", duration(turn.timing.first_token)),
+    labelled("Drafts accepted", usage.drafted_tokens ? drafts : "–", "drafts"),
     labelled("From", cache.source === "none" ? "–" : cache.source, ""),
     cell(`why ${cache.match}`, cache.reason),
   );
@@ -145,7 +152,7 @@ function failureRow(failure, label) {
   return row([time, route], cancelled ? "" : "failed",
     cell("", moment(time)),
     nameCell(agent ?? "–", ...label(failure)),
-    Object.assign(cell("outcome", `${outcome}: `, name(route)), { colSpan: 6 }),
+    Object.assign(cell("outcome", `${outcome}: `, name(route)), { colSpan: 7 }),
     cell("why", CAUSES[code] ?? code.replaceAll("_", " ")),
   );
 }
