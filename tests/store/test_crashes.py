@@ -20,6 +20,7 @@ from tests.helpers import BOUNDS, ROOT, ROUNDING, follow_up, page_files
 from tests.tiny import ask, conversation, text
 
 WAL_HEADER, WAL_FRAME = 32, 24 + 4096
+LETTER = {64: 100}  # so that a reply is text, and encodes to the tokens that were sampled
 
 
 def read(path):
@@ -102,7 +103,7 @@ def test_a_crash_anywhere_in_a_save(
     monkeypatch.setattr(placement, "MERGE_FAN_IN", 2)  # so that this save compacts too
     first = conversation(text(100 if bits == 16 else 164), "hello")  # two pages of one size
     with Engine(model, cache_dir=folder, kv_bits=bits, prefill_chunk=64) as engine:
-        second = follow_up(first, ask(engine, first, agent="a"), text(110, 1))
+        second = follow_up(first, ask(engine, first, agent="a", logit_bias=LETTER), text(110, 1))
         engine.flush()
         flushed = engine.agents.get("a").tokens
         with monkeypatch.context() as patch:
