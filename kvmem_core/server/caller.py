@@ -18,7 +18,7 @@ from typing import Annotated, Any, NamedTuple
 from fastapi import Depends, Request, Response
 
 from kvmem_core.engine.engine import Engine
-from kvmem_core.errors import QueueFullError
+from kvmem_core.errors import QueueFullError, RequestTimeoutError
 from kvmem_core.options import Options, check_name
 from kvmem_core.server.access import Access
 from kvmem_core.server.activity import Activity, Failure
@@ -70,8 +70,12 @@ class Caller:
         return AllAgents(self.engines, self.engine)
 
     async def use(self, model: str | None) -> None:
-        """Choose `engine` by name, and wait until it is loaded."""
-        self.engine = await self.service.models.use(model, self.exits)
+        """Choose `engine` by name, and wait until it is loaded, within the options' `timeout`."""
+        try:
+            async with asyncio.timeout(self.asked.get("timeout")):
+                self.engine = await self.service.models.use(model, self.exits)
+        except TimeoutError:
+            raise RequestTimeoutError("the request timed out before its model had loaded") from None
 
     def namespace(self, asked: Any = None) -> str:
         if asked is None:

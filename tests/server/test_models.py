@@ -93,6 +93,8 @@ def test_a_busy_model_finishes_its_requests_and_takes_no_more(names, tiny, tmp_p
             wait_until(lambda: http.get("/v1/engine/stats").json()["waiting"] == 1)
             later = threads.submit(ask, busy)
             wait_until(lambda: http.get("/v1/engine/stats").json()["waiting"] == 2)
+            hurried = {"model": names[0], "messages": HELLO, "timeout": 0.01}
+            assert http.post(COMPLETIONS, json=hurried).status_code == 504
             assert loaded(http) == [True, False] and not order
         waiting.result(), later.result()
         assert order == [names[0], busy]

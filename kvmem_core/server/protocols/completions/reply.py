@@ -99,5 +99,9 @@ def _usage(replies: Sequence[Reply]) -> Json:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": min(u.cached_tokens for u in usages)},
-        "completion_tokens_details": {"reasoning_tokens": sum(u.reasoning_tokens for u in usages)},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(u.reasoning_tokens for u in usages),
+            "accepted_prediction_tokens": sum(u.accepted_tokens for u in usages),
+            "rejected_prediction_tokens": sum(u.drafted_tokens - u.accepted_tokens for u in usages),
+        },
     }

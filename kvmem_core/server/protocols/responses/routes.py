@@ -29,7 +29,7 @@ RECORDS_IN_SCOPE = "kvmem.records"
 
 async def _read(request: Request, caller: Caller, body: Json) -> tuple[ResponseRequest, Arguments]:
     asked = await asyncio.to_thread(ResponseRequest.parse, body)
-    namespace = caller.namespace(asked.namespace)
+    namespace = caller.options(asked.options())["namespace"]
     await caller.use(asked.model)
 
     def translate() -> Arguments:
