@@ -8,6 +8,9 @@ constexpr int WORDS = BITS / 4;  // that hold 8 codes
 constexpr int SCALES = (DV + PAGE - 1) / PAGE;  // of one token's values
 constexpr int ACROSS = DV <= 64 ? 8 : DV <= 128 ? 16 : 32;  // lanes that share a token's values
 constexpr int WIDEST = DK > SCALES * PAGE ? DK : SCALES * PAGE;
+constexpr int TOKENS_APART = 32 / ACROSS;
+// Codes are fetched this many runs ahead of the arithmetic, since a load takes as long as they do.
+constexpr int KEYS_AHEAD = DK % (4 * AHEAD) == 0 ? AHEAD : 4;
 constexpr float LOWEST = -1e30f;
 threadgroup float q[DK * ROWS];
 // Each simdgroup's own: a page's folded queries, then its weights, and in the end the sums.
@@ -34,16 +37,18 @@ for (int i = simd * 32 + lane; i < ROWS * DK; i += THREADS) {
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
-const int oldest = WINDOW ? start + first_row / GROUP - WINDOW + 1 : 0;
 const int newest = start + (first_row + rows - 1) / GROUP;
 const int token0 = lane % 8 * 8;
+const bool upper = (lane & 16) != 0, odd = (lane & 8) != 0;
+const int token = token0 + (upper ? 4 : 0) + (odd ? 2 : 0);  // the first of two that it weighs
 const int channel0 = lane % ACROSS * 8;
+const int scale0 = channel0 / PAGE;
 // `sum` is kept times `code_place`, and without the biases, which are in `base`.
-float top[ROWS], total[ROWS], base[ROWS], sum[ROWS][8];
+float top[ROWS], total[ROWS], base[ROWS][SCALES], sum[ROWS][8];
 UNROLLED for (int r = 0; r < ROWS; r++) {
   top[r] = LOWEST;
   total[r] = 0.0f;
-  base[r] = 0.0f;
+  UNROLLED for (int g = 0; g < SCALES; g++) base[r][g] = 0.0f;
   UNROLLED for (int j = 0; j < 8; j++) sum[r][j] = 0.0f;
 }
 
@@ -51,6 +56,14 @@ for (int page = simd; page < pages; page += SIMDS) {
   const int slot = slots[table + page];
   const size_t row = slot < 0 ? size_t(~slot) : size_t(slot) * size_t(place[0]) + size_t(place[1]);
   const size_t block = row * KV_HEADS + size_t(kv_head);
+  const bool packed = PACKS && slot >= 0;
+  float value_scale[2 * SCALES], value_bias[2 * SCALES];
+  UNROLLED for (int i = 0; i < 2 * SCALES; i++) {
+    const size_t at = (block * PAGE + size_t(token)) * SCALES + size_t(i);
+    value_scale[i] = packed ? float(value_scales[at]) : 1.0f;
+    value_bias[i] = packed ? float(value_biases[at]) : 0.0f;
+  }
+  uint next[AHEAD * WORDS], words[AHEAD * WORDS];
 
   // Each quarter of the lanes scores a quarter of the channels.
   float score[ROWS][8], shift[ROWS];
@@ -58,9 +71,13 @@ for (int page = simd; page < pages; page += SIMDS) {
     shift[r] = 0.0f;
     UNROLLED for (int j = 0; j < 8; j++) score[r][j] = 0.0f;
   }
-  if (PACKS && slot >= 0) {
+  if (packed) {
+    const device uint* codes = key_codes + (block * DK * 8 + size_t(lane)) * WORDS;
+    fetch_codes<KEYS_AHEAD, WORDS>(codes, 32 * WORDS, next);
     // A channel's scale moves into the queries, and its bias shifts every score of the page alike.
-    for (int c = lane; c < DK; c += 32) {
+    UNROLLED for (int first = 0; first < DK; first += 32) {
+      const int c = first + lane;
+      if (DK % 32 != 0 && c >= DK) continue;
       const float scale = float(key_scales[block * DK + size_t(c)]);
       const float bias = float(key_biases[block * DK + size_t(c)]);
       UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -69,13 +86,15 @@ for (int page = simd; page < pages; page += SIMDS) {
       }
     }
     simdgroup_barrier(mem_flags::mem_threadgroup);
-    const device uint* codes = key_codes + (block * DK * 8 + size_t(lane)) * WORDS;
-    for (int step = 0; step < DK; step += 16) {
-      UNROLLED for (int c = 0; c < 16; c += 4) {
+    for (int step = 0; step < DK; step += 4 * KEYS_AHEAD) {
+      UNROLLED for (int i = 0; i < KEYS_AHEAD * WORDS; i++) words[i] = next[i];
+      codes += KEYS_AHEAD * 32 * WORDS;
+      if (step + 4 * KEYS_AHEAD < DK) fetch_codes<KEYS_AHEAD, WORDS>(codes, 32 * WORDS, next);
+      UNROLLED for (int n = 0; n < KEYS_AHEAD; n++) {
         float x[8];
-        read_codes<BITS>(codes + (step + c) * 8 * WORDS, x);
+        read_codes<BITS>(words + n * WORDS, x);
         UNROLLED for (int r = 0; r < ROWS; r++) {
-          const float folded = scratch[mine + (step + c + lane / 8) * ROWS + r];
+          const float folded = scratch[mine + (step + 4 * n + lane / 8) * ROWS + r];
           UNROLLED for (int j = 0; j < 8; j++) score[r][j] = fma(folded, x[j], score[r][j]);
         }
       }
@@ -99,9 +118,15 @@ for (int page = simd; page < pages; page += SIMDS) {
     }
   }
 
+  constexpr int VALUE_STRIDE = TOKENS_APART * SCALES * 8 * WORDS;
+  size_t value_word = (block * PAGE + size_t(lane / ACROSS)) * SCALES * 8 + size_t(channel0 / 8);
+  value_word *= WORDS;
+  if (channel0 < DV && packed) {
+    fetch_codes<AHEAD, WORDS>(value_codes + value_word, VALUE_STRIDE, next);
+  }
+
   // The quarters add up their scores in two exchanges, after which a lane holds two tokens.
-  const bool upper = (lane & 16) != 0, odd = (lane & 8) != 0;
-  const int token = token0 + (upper ? 4 : 0) + (odd ? 2 : 0);
+  // A token's value scales move into its weight.
   UNROLLED for (int r = 0; r < ROWS; r++) {
     float s[4];
     UNROLLED for (int j = 0; j < 4; j++) {
@@ -119,46 +144,51 @@ for (int page = simd; page < pages; page += SIMDS) {
     const float shrink = fast::exp(top[r] - best);
     top[r] = best;
     total[r] *= shrink;
-    base[r] *= shrink;
+    UNROLLED for (int g = 0; g < SCALES; g++) base[r][g] *= shrink;
     UNROLLED for (int j = 0; j < 8; j++) sum[r][j] *= shrink;
     UNROLLED for (int j = 0; j < 2; j++) {
       const float weight = seen[j] ? fast::exp(s[j] - best) : 0.0f;
       total[r] += weight;
-      scratch[mine + (token + j) * ROWS + r] = weight;
+      UNROLLED for (int g = 0; g < SCALES; g++) {
+        const int i = j * SCALES + g;
+        scratch[mine + (token * SCALES + i) * ROWS + r] = weight * value_scale[i];
+        base[r][g] = fma(weight, value_bias[i], base[r][g]);
+      }
     }
   }
   simdgroup_barrier(mem_flags::mem_threadgroup);
 
-  if (channel0 < DV && PACKS && slot >= 0) {
-    constexpr int STRIDE = 32 / ACROSS;
-    const size_t group0 = (block * PAGE + size_t(lane / ACROSS)) * SCALES + size_t(channel0 / PAGE);
-    const device uint* codes = value_codes + (group0 * 8 + size_t(lane % 8)) * WORDS;
-    const device T* scales = value_scales + group0;
-    const device T* biases = value_biases + group0;
-    for (int step = 0; step < PAGE; step += 4 * STRIDE) {
-      UNROLLED for (int n = 0; n < 4; n++) {
-        const int t = step + n * STRIDE;
-        const float scale = float(scales[t * SCALES]), bias = float(biases[t * SCALES]);
+  const int weights = mine + (lane / ACROSS * SCALES + scale0) * ROWS;
+  if (channel0 < DV && packed) {
+    for (int step = 0; step < PAGE; step += AHEAD * TOKENS_APART) {
+      UNROLLED for (int i = 0; i < AHEAD * WORDS; i++) words[i] = next[i];
+      value_word += AHEAD * VALUE_STRIDE;
+      if (step + AHEAD * TOKENS_APART < PAGE) {
+        fetch_codes<AHEAD, WORDS>(value_codes + value_word, VALUE_STRIDE, next);
+      }
+      UNROLLED for (int n = 0; n < AHEAD; n++) {
         float x[8];
-        read_codes<BITS>(codes + t * SCALES * 8 * WORDS, x);
+        read_codes<BITS>(words + n * WORDS, x);
         UNROLLED for (int r = 0; r < ROWS; r++) {
-          const float weight = scratch[mine + (t + lane / ACROSS) * ROWS + r];
-          base[r] = fma(weight, bias, base[r]);
-          UNROLLED for (int j = 0; j < 8; j++) sum[r][j] = fma(weight * scale, x[j], sum[r][j]);
+          const float weight = scratch[weights + (step + n * TOKENS_APART) * SCALES * ROWS + r];
+          UNROLLED for (int j = 0; j < 8; j++) sum[r][j] = fma(weight, x[j], sum[r][j]);
         }
       }
     }
   } else if (channel0 < DV) {
     // Past its last token an open page may hold NaN, which even a weight of zero would let in.
-    const int end = min(newest + 1 - page * PAGE, PAGE);
-    for (int t = max(oldest - page * PAGE, 0) + lane / ACROSS; t < end; t += 32 / ACROSS) {
-      float x[8];
-      read_four(values + (block * PAGE + size_t(t)) * DV + size_t(channel0), x);
-      read_four(values + (block * PAGE + size_t(t)) * DV + size_t(channel0 + 4), x + 4);
-      UNROLLED for (int j = 0; j < 8; j++) x[j] *= code_place<BITS>(j);
-      UNROLLED for (int r = 0; r < ROWS; r++) {
-        const float weight = scratch[mine + t * ROWS + r];
-        UNROLLED for (int j = 0; j < 8; j++) sum[r][j] = fma(weight, x[j], sum[r][j]);
+    const int last = min(newest - page * PAGE, PAGE - 1);
+    for (int step = 0; step <= last; step += 4 * TOKENS_APART) {
+      UNROLLED for (int n = 0; n < 4; n++) {
+        const int t = min(step + n * TOKENS_APART + lane / ACROSS, last);
+        float x[8];
+        read_four(values + (block * PAGE + size_t(t)) * DV + size_t(channel0), x);
+        read_four(values + (block * PAGE + size_t(t)) * DV + size_t(channel0 + 4), x + 4);
+        UNROLLED for (int j = 0; j < 8; j++) x[j] *= code_place<BITS>(j);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+          const float weight = scratch[weights + (step + n * TOKENS_APART) * SCALES * ROWS + r];
+          UNROLLED for (int j = 0; j < 8; j++) sum[r][j] = fma(weight, x[j], sum[r][j]);
+        }
       }
     }
   }
@@ -166,10 +196,15 @@ for (int page = simd; page < pages; page += SIMDS) {
 }
 
 UNROLLED for (int r = 0; r < ROWS; r++) {
+  float bias = 0.0f;
+  UNROLLED for (int g = 0; g < SCALES; g++) {
+    const float biases = simd_sum(base[r][g]);
+    bias = g == scale0 ? biases : bias;
+  }
   UNROLLED for (int j = 0; j < 8; j++) {
-    float s = fma(sum[r][j], 1.0f / code_place<BITS>(j), base[r]);
+    float s = sum[r][j] * (1.0f / code_place<BITS>(j));
     UNROLLED for (int gap = ACROSS; gap < 32; gap *= 2) s += simd_shuffle_xor(s, ushort(gap));
-    if (lane < ACROSS && channel0 < DV) scratch[mine + r * DV + channel0 + j] = s;
+    if (lane < ACROSS && channel0 < DV) scratch[mine + r * DV + channel0 + j] = s + bias;
   }
   const float mass = simd_sum(total[r]);
   if (lane == 0) {

@@ -1,6 +1,7 @@
 """Launching the Metal kernels: two launches a layer, whatever the batch."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from kvmem_core.backends.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _SIMDS = 4  # 128 threads, which every Apple GPU allows at any use of registers
+_AHEAD = 4  # loads of codes that a lane keeps in flight
 _MOST_ROW_CHANNELS = 1024  # rows times their width, which keeps a threadgroup's memory near 20 KB
 # A simdgroup takes more than one page only where that leaves this many of them busy.
 _BUSY_SIMDGROUPS, _MOST_PAGES = 2048, 8
@@ -49,6 +51,7 @@ def _kernels(text: Sources) -> tuple[Launch, Launch]:
         input_names=["parts", "numbers", "tokens", "sinks"],
         output_names=["out"],
         source=text.merge,
+        header=text.header,
     )
     return attend, merge
 
@@ -77,20 +80,14 @@ class FusedAttention:
         items: list[tuple[int, ...]] = []
         tokens, at = [], 0
         for table in tables:
-            firsts, total = range(0, table.pages, run), table.count * group
-            tokens += [(len(items), len(firsts), token) for token in range(table.count)]
+            runs, total = -(-table.pages // run), table.count * group
+            bounds = [table.pages * number // runs for number in range(runs + 1)]
+            tokens += [(len(items), runs, token) for token in range(table.count)]
             for row in range(0, total, rows):
                 tile = table.row, row, min(rows, total - row)
                 items += [
-                    (
-                        *tile,
-                        table.start - page * PAGE,
-                        at + page,
-                        min(run, table.pages - page),
-                        0,
-                        0,
-                    )
-                    for page in firsts
+                    (*tile, table.start - first * PAGE, at + first, end - first, 0, 0)
+                    for first, end in itertools.pairwise(bounds)
                 ]
             at += len(table.slots)
         self._items, self._tokens = _table(items), _table(tokens)
@@ -105,6 +102,7 @@ class FusedAttention:
         shape += [("DV", spec.value_dim)]
         pages = [("T", dtype), ("DK", spec.key_dim), ("WINDOW", spec.window or 0)]
         pages += [("PACKS", spec.bits < 16), ("BITS", min(spec.bits, 8)), ("SIMDS", _SIMDS)]
+        pages += [("AHEAD", _AHEAD)]
         self._attend = functools.partial(
             attend,
             template=shape + pages,

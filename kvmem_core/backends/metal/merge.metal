@@ -19,10 +19,14 @@ best = simd_max(best);
 if (channel < DV) {
   float total = has_sink ? fast::exp(sink - best) : 0.0f;
   float sum = 0.0f;
-  for (int run = 0; run < runs; run++) {
-    const float weight = fast::exp(part[size_t(run) * stride + DV] - best);
-    total = fma(weight, part[size_t(run) * stride + DV + 1], total);
-    sum = fma(weight, part[size_t(run) * stride + size_t(channel)], sum);
+  for (int first = 0; first < runs; first += 8) {
+    // Eight at a time and with no branch, so that their loads overlap.
+    UNROLLED for (int n = 0; n < 8; n++) {
+      const size_t at = size_t(min(first + n, runs - 1)) * stride;
+      const float weight = fast::exp(part[at + DV] - best) * float(first + n < runs);
+      total = fma(weight, part[at + DV + 1], total);
+      sum = fma(weight, part[at + size_t(channel)], sum);
+    }
   }
   out[(size_t(token) * KV_HEADS * GROUP + size_t(head)) * DV + size_t(channel)] = Q(sum / total);
 }
