@@ -12,6 +12,7 @@ import pytest
 from kvmem import Engine
 from kvmem_core.backends import verdict
 from kvmem_core.backends.metal import attention
+from kvmem_core.backends.portable.group import METHODS
 from tests.helpers import ROOT, follow_up, inside, together
 from tests.tiny import ask, conversation, text
 
@@ -26,7 +27,7 @@ def speed(metal, monkeypatch):
     seconds = {"fused": [1.0, 1.0], "portable": [2.0, 2.0]}
 
     def timed(spec, form, method, lengths):
-        kind = "fused" if method.func is attention.FusedAttention else "portable"
+        kind = "portable" if method in METHODS.values() else "fused"
         return seconds[kind][len(lengths) > 1]
 
     monkeypatch.setattr(verdict, "time_decode", timed)

@@ -21,7 +21,6 @@ from kvmem_core.cache.spec import PAGE, GroupSpec
 # How packed pages are read: by dequantizing the layer, or in place with `gather_qmm`, where the
 # query heads of one key head are the rows of one product, or a product each.
 Strategy = Literal["dequantize", "grouped", "rows"]
-STRATEGIES: tuple[Strategy, ...] = ("dequantize", "grouped", "rows")
 
 _GAIN = 256  # on the weights, which in float16 would otherwise vanish in a long context
 _HIDDEN = -1e30  # finite, so that a page of which a query sees nothing gives no NaN

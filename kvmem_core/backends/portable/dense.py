@@ -1,4 +1,4 @@
-"""Attention for a long chunk: one sequence's layer is dequantized for MLX's fused attention."""
+"""Attention for a lone span or a long chunk: its layer is dequantized for MLX's fused attention."""
 
 import mlx.core as mx
 import numpy as np

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends.base import Span
-from kvmem_core.backends.portable.batched import STRATEGIES, BatchedAttention
+from kvmem_core.backends.portable.batched import BatchedAttention
 from kvmem_core.backends.portable.dense import DenseAttention
 from kvmem_core.backends.portable.pools import Attention, Method, Pools, Queries
 from kvmem_core.backends.tables import SpanTable, span_tables
@@ -18,8 +18,17 @@ FEW_TOKENS = 8  # a decode, with its drafts
 # A batched chunk holds a copy of its queries for each page. Beyond this, dequantizing is cheaper.
 _BATCHED_TOKEN_PAGES = 2048
 
+
+def _dequantized(pools: Pools, tables: Sequence[SpanTable], form: Queries) -> Attention:
+    if len(tables) == 1:  # MLX's fused attention takes half the launches
+        return DenseAttention(pools, tables[0])
+    return BatchedAttention(pools, tables, form, "dequantize")
+
+
 METHODS: dict[str, Method] = {
-    strategy: functools.partial(BatchedAttention, strategy=strategy) for strategy in STRATEGIES
+    "dequantize": _dequantized,
+    "grouped": functools.partial(BatchedAttention, strategy="grouped"),
+    "rows": functools.partial(BatchedAttention, strategy="rows"),
 }
 
 
@@ -98,4 +107,4 @@ class _Pass:
 
 
 # Apart from the decodes, which would otherwise each repeat their query to a chunk's length.
-_chunks: Method = functools.partial(BatchedAttention, strategy="dequantize")
+_chunks: Method = functools.partial(_dequantized)
