@@ -1,6 +1,6 @@
 """Recurrent states, in slots like pages."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -30,9 +30,12 @@ class StateStorage:
             for field in range(len(self._fields))
         ]
 
-    def put(self, slots: Sequence[int], arrays: list[mx.array]) -> None:
+    def put(
+        self, slots: Sequence[int], arrays: list[mx.array], only: Container[int] | None = None
+    ) -> None:
         for row, slot in enumerate(slots):
-            self._slots[slot] = (arrays, row)
+            if only is None or slot in only:
+                self._slots[slot] = (arrays, row)
 
     def resize(self, capacity: int) -> None:
         self._slots = {slot: held for slot, held in self._slots.items() if slot < capacity}

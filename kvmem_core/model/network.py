@@ -1,7 +1,7 @@
 """Running a model's own code over any mix of decodes and prefill chunks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,10 +84,10 @@ class Network:
         output.logits = self._pass(parts, tokens, state, output, early=False)  # the device is busy
         return output
 
-    def keep(self, output: Output) -> None:
-        """Commit a step's recurrent states. Call it after `output.pending` is evaluated."""
+    def keep(self, output: Output, only: Container[int] | None = None) -> None:
+        """Commit a step's recurrent states, or those in some slots, once `pending` is evaluated."""
         for slots, arrays in output.states:
-            self.states.put(slots, arrays)
+            self.states.put(slots, arrays, only)
 
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
         def joins(part: Part) -> bool:
@@ -128,7 +128,7 @@ class Network:
             logits = self._weights(inputs, self._layers.caches(build), self.route.shortcuts, picked)
             return logits.reshape(-1, logits.shape[-1])
 
-        if self._replayer and len(parts) == len(tokens) == len(rows):
+        if self._replayer and len(tokens) == len(rows):
             logits = self._replayer.decode(run, tokens, positions, steps)
             if logits is not None:
                 return logits
