@@ -94,14 +94,14 @@ class OutputSpec:
             raise InvalidRequestError(f"tool_choice names {unknown[0]!r}; the tools are: {known}")
         schemas = {
             name: _parsed(tools[name]["parameters"], f"the parameters of tool {name!r}")
-            for name in (tools if names is None else names)
+            for name in (() if mode == "none" else tools if names is None else names)
         }
         if mode == "required" and not schemas:
             raise InvalidRequestError("tool_choice is 'required', but there are no tools")
         schema = _schema(options.response_format, copier)
         return cls(
             [{"type": "function", "function": function} for function in tools.values()],
-            {} if mode == "none" else schemas,
+            schemas,
             required=mode == "required",
             parallel=options.parallel_tool_calls and not single,
             schema=None if mode == "required" else schema,

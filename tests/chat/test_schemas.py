@@ -75,6 +75,7 @@ def chain(length, link):
         ({"type": "array", "prefixItems": [TEXT], "maxItems": 2}, ["a", 1], ["a", 1, 1]),
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, 2, 1),
         ({"$defs": {"n": WHOLE | {"$anchor": "n"}}, "items": {"$ref": "#n"}}, [1], ["a"]),
+        ({"$defs": {"n": WHOLE}, "items": {"$id": "item", "$ref": "#/$defs/n"}}, [1], ["a"]),
         ({"$id": "urn:a", "$defs": {"n": WHOLE}, "items": {"$ref": "urn:a#/$defs/n"}}, [1], ["a"]),
     ],
 )

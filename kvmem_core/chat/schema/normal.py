@@ -4,6 +4,7 @@ The normal form is draft 2020-12 with no annotations. Every reference points int
 the root, and none leads back to itself without passing through a property or an item.
 """
 
+import contextlib
 import graphlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,36 +91,40 @@ class _Rewriter:
                 self.draft = jsonschema.validators.validator_for({"$schema": uri}, self.draft)
                 dialect = referencing.jsonschema.specification_with(uri, dialect)
         self._dialect = dialect
-        self._root = root
+        # A registry with no way to retrieve, so that nothing is ever fetched.
+        self._root = referencing.Registry().resolver_with_root(self._resource(root))
         self._names: dict[int, str] = {}
         self._waiting: list[tuple[str, Any, Any]] = []
         self._count = 0
+        self._name_of(root, self._root)
 
     def run(self) -> Json:
-        # A registry with no way to retrieve, so that nothing is ever fetched.
-        resolver = referencing.Registry().resolver_with_root(self._resource(self._root))
-        normal = self._reference("#", resolver)
         definitions = {}
         while self._waiting:
             name, node, resolver = self._waiting.pop()
             definitions[name] = self._rewrite(node, resolver)
-        return normal | {"$defs": definitions}
+        return {"$ref": "#/$defs/0", "$defs": definitions}
 
     def _resource(self, node: Json) -> Any:
         named = all(isinstance(node.get(key, ""), str) for key in ("$id", "id"))
         return (self._dialect if named else referencing.Specification.OPAQUE).create_resource(node)
 
     def _reference(self, target: Any, resolver: Any) -> Json:
-        try:
-            found = resolver.lookup(target)
-        except Exception:  # noqa: BLE001 - a search through a malformed schema can raise anything
-            local = str(target).startswith("#")
-            cause = "it points to nothing" if local else "only references that start with # work"
-            raise ValueError(f"it has the $ref {describe(target)}; {cause}") from None
-        if id(found.contents) not in self._names:
-            name = self._names[id(found.contents)] = str(len(self._names))
-            self._waiting.append((name, found.contents, found.resolver))
-        return {"$ref": f"#/$defs/{self._names[id(found.contents)]}"}
+        # Generators often give each subschema an id, and still mean the root by #.
+        for base in (resolver, self._root):
+            # A search through a malformed schema can raise anything.
+            with contextlib.suppress(Exception):
+                found = base.lookup(target)
+                return {"$ref": f"#/$defs/{self._name_of(found.contents, found.resolver)}"}
+        local = isinstance(target, str) and target.startswith("#")
+        cause = "it points to nothing" if local else "only references that start with # work"
+        raise ValueError(f"it has the $ref {describe(target)}; {cause}")
+
+    def _name_of(self, node: Any, resolver: Any) -> str:
+        if id(node) not in self._names:
+            self._names[id(node)] = str(len(self._names))
+            self._waiting.append((self._names[id(node)], node, resolver))
+        return self._names[id(node)]
 
     def _child(self, node: Any, resolver: Any) -> Any:
         if isinstance(node, dict):
@@ -167,6 +172,8 @@ def _modernised(given: Json) -> Json:
     node = dict(given)
     if isinstance(node.get("type"), str):
         node["type"] = sorted(TYPES) if node["type"] == "any" else [node["type"]]
+    if not isinstance(node.get("format", ""), str):
+        del node["format"]  # only an annotation
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems")
     for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
