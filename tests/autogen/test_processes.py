@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests import parcels
+
 PAGE = 64
 
 
@@ -40,3 +44,10 @@ def test_five_agents_prefill_only_what_is_new_also_after_a_restart(smol, tmp_pat
     again = [b["prompt_tokens"] + b["completion_tokens"] - a["cached_tokens"] for b, a in pairs]
     print("tokens seen before and computed again:", again)
     assert max(again) <= PAGE
+
+
+@pytest.mark.slow
+def test_an_agent_chains_two_tools_and_resumes_in_a_new_process(granite, tmp_path):
+    first, second = parcels.run_twice("tests.autogen.parcel_agent", granite, tmp_path)
+    prompt, reused = second["turns"][0]
+    assert reused >= first["turns"][-1][0] and reused > 0.9 * prompt

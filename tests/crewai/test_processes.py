@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests import parcels
+
 PAGE = 64
 
 
@@ -18,3 +22,10 @@ def test_a_second_run_reuses_each_briefing(smol, tmp_path):
         assert cold[role]["prompt_tokens"] > 1100
         assert cold[role]["cached_prompt_tokens"] < PAGE
         assert warm[role]["cached_prompt_tokens"] >= warm[role]["prompt_tokens"] - PAGE
+
+
+@pytest.mark.slow
+def test_an_agent_chains_two_tools_and_resumes_in_a_new_process(granite, tmp_path):
+    _, second = parcels.run_twice("tests.crewai.parcel_agent", granite, tmp_path)
+    prompt, reused = second["turns"][0]
+    assert reused > 0.9 * prompt

@@ -1,5 +1,6 @@
 """Sampling defaults, and the controls that change a request's prompt or its sampling."""
 
+import datetime
 import json
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 from kvmem import Engine, InvalidRequestError
 from kvmem_core.model.files import sampling_defaults
-from tests.tiny import VOCABULARY, conversation
+from tests.tiny import CHATML, VOCABULARY, conversation, text
 
 HELLO = conversation("Be brief.", "hello")
 
@@ -70,3 +71,18 @@ def test_repetition_penalty_covers_the_prompt(tiny):
         assert min(ids()) < len(letters)
         penalised = ids(repetition_penalty=100)
         assert min(penalised) >= len(letters) and len(set(penalised)) == len(penalised) > 5
+
+
+def test_a_branch_is_rebuilt_with_the_options_that_shaped_its_prompt(tiny, tmp_path):
+    folder = tiny(
+        chat_template="{{ tone }} {{ reasoning_effort }} {{ strftime_now('%F') }}" + CHATML
+    )
+    options = {"template_args": {"tone": "dry"}, "reasoning_effort": "high"}
+    options |= {"template_date": datetime.date(2031, 3, 4), "agent": "a"}
+    messages = conversation(text(200), "hello")
+    with Engine(folder, cache_dir=tmp_path, kv_bits=8) as engine:
+        assert engine.render(messages, **options).startswith("dry high 2031-03-04<|im_start|>")
+        engine.prime(messages, **options)
+    with Engine(folder, cache_dir=tmp_path, kv_bits=16) as engine:
+        engine.agents.rebuild("a")
+        assert engine.chat(messages, max_tokens=1, **options).usage.cached_tokens > 200

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import parcels
 from tests.langchain.helpers import PAGE
 
 HERE = Path(__file__).parent
@@ -47,3 +48,10 @@ def test_the_examples_run_and_reuse_their_agents_caches(tiny, tmp_path, script, 
     last_turns = dict(re.findall(r"\[langchain/(\S+) reused (\d+) of", output))
     assert last_turns.keys() == agents
     assert all(int(reused) > PAGE for reused in last_turns.values())
+
+
+@pytest.mark.slow
+def test_an_agent_chains_two_tools_and_resumes_in_a_new_process(granite, tmp_path):
+    first, second = parcels.run_twice("tests.langchain.parcel_agent", granite, tmp_path)
+    prompt, reused = second["turns"][0]
+    assert reused >= first["turns"][-1][0] and reused > 0.9 * prompt

@@ -20,13 +20,17 @@ class Suite:
     supports_anthropic_inputs = True
     supports_json_mode = True
 
+    @pytest.fixture
+    def folder(self, smol):
+        return smol
+
     @pytest.fixture(autouse=True)
-    def _models(self, smol, tiny):
-        self._smol, self._other = smol, tiny(max_position_embeddings=64)
+    def _models(self, folder, tiny):
+        self._folder, self._other = folder, tiny(max_position_embeddings=64)
 
     @property
     def chat_model_params(self):
-        return {"model": self._smol, "temperature": 0}
+        return {"model": self._folder, "temperature": 0}
 
     @property
     def model_override_value(self):
@@ -37,7 +41,7 @@ class TestUnit(Suite, ChatModelUnitTests):
     pass
 
 
-class TestIntegration(Suite, ChatModelIntegrationTests):
+class Integration(Suite):
     @pytest.fixture(autouse=True)
     def _token_limit(self, request):
         """Most cases accept any text, so only those that parse a reply wait for all of it."""
@@ -46,11 +50,7 @@ class TestIntegration(Suite, ChatModelIntegrationTests):
 
     @property
     def chat_model_params(self):
-        # Without a penalty, greedy decoding on so small a model repeats one phrase for ever.
-        return super().chat_model_params | {
-            "max_tokens": self._max_tokens,
-            "frequency_penalty": 0.5,
-        }
+        return super().chat_model_params | {"max_tokens": self._max_tokens}
 
     @property
     def supported_usage_metadata_details(self):
@@ -65,6 +65,13 @@ class TestIntegration(Suite, ChatModelIntegrationTests):
     def invoke_with_cache_read_input(self, *, stream=False):
         self.invoke_with_cache_creation_input()
         return self.invoke_with_cache_creation_input(stream=stream)
+
+
+class TestIntegration(Integration, ChatModelIntegrationTests):
+    @property
+    def chat_model_params(self):
+        # Without a penalty, greedy decoding on so small a model repeats one phrase for ever.
+        return super().chat_model_params | {"frequency_penalty": 0.5}
 
     @pytest.mark.xfail(
         reason="Left to choose, a 135M model answers in prose and calls no tool.",
