@@ -23,6 +23,12 @@ class Progress:
         for request in reading:
             done, total = request.turn.sequence.length, len(request.turn.chain)
             if request not in self._bars:
-                look = {"desc": "Reading the prompt", "unit": " tokens", "leave": False}
-                self._bars[request] = tqdm(total=total, initial=done, delay=DELAY_SECONDS, **look)
+                self._bars[request] = tqdm(
+                    desc="Reading the prompt",
+                    unit=" tokens",
+                    total=total,
+                    initial=done,
+                    delay=DELAY_SECONDS,
+                    leave=False,
+                )
             self._bars[request].update(done - self._bars[request].n)

@@ -272,9 +272,9 @@ class ChatKVMem(BaseChatModel, Settings):
         if not messages:
             return 0
         prompt = to_engine(convert_to_messages(messages))
-        options = request_options(self) | {"tools": schemas.to_tools(tools or ()) or None}
+        offered = schemas.to_tools(tools or ()) or None
         with translated():
-            return self.engine.count_tokens(prompt, **options)
+            return self.engine.count_tokens(prompt, tools=offered, **request_options(self))
 
     def get_num_tokens(self, text: str) -> int:
         if self.custom_get_token_ids:
