@@ -14,8 +14,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import plots
-from benchmarks.common import arguments, table
+from benchmarks.common import arguments
 from kvmem_core.backends import device
+from kvmem_core.bench.report import table
 
 _ANYWHERE = {
     "footprint": "footprint",

@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, keep_loaded, never_stop, publish, summary, turn
+from benchmarks.common import arguments, keep_loaded, never_stop, publish, read_prompts, turn
 from kvmem import Engine
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.report import summary
 from kvmem_core.engine.instruments import Instruments
 
 AGENTS = list(map(str, range(6)))
@@ -69,7 +71,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    prompts = Prompts(args.model, args.text)
+    prompts = read_prompts(args)
     keep_loaded(args.model)
     with Engine(args.model, disk_budget=0, kv_bits=16) as engine:
         engine.chat(prompts.briefing(args.tokens), max_tokens=2)  # compiles kernels

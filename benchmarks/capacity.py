@@ -7,7 +7,7 @@ Agents are added until the first is evicted. The budget also covers our prefill'
 
 import itertools
 
-from benchmarks.common import Prompts, arguments, publish
+from benchmarks.common import arguments, publish, read_prompts
 from benchmarks.footprint import stock_bytes
 from kvmem import Engine
 from kvmem_core.config import parse_size
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--budget", type=lambda text: parse_size("budget", text), default="32GiB")
     args = parser.parse_args()
-    prompts = Prompts(args.model, args.text)
+    prompts = read_prompts(args)
     with Engine(args.model, memory_budget=args.budget, disk_budget=0, progress=False) as engine:
         for count in itertools.count(1):
             engine.prime(prompts.briefing(args.tokens), agent=str(count))

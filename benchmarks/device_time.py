@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, compared, publish
-from benchmarks.contenders import CONTENDERS
+from benchmarks.common import arguments, publish, read_prompts
+from benchmarks.speed import CONTENDERS
 from kvmem_core.backends import device
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.report import compared
 
 STEPS = 64
 
@@ -58,7 +60,7 @@ def main() -> None:
     args = parser.parse_args()
     if device.kind() != "cuda":
         raise SystemExit("this benchmark needs an NVIDIA GPU")
-    prompts = Prompts(args.model, args.text)
+    prompts = read_prompts(args)
     results = {}
     for name, kind in CONTENDERS.items():
         with tempfile.TemporaryDirectory() as folder:

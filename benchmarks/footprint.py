@@ -15,8 +15,10 @@ import mlx_lm
 from mlx_lm.models.cache import make_prompt_cache
 
 from benchmarks import shapes
-from benchmarks.common import Prompts, arguments, publish
+from benchmarks.common import arguments, publish
 from kvmem import Engine
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.cli.text import read_text
 from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
@@ -50,7 +52,7 @@ def main() -> None:
             shapes.write(config | narrow | {"head_dim": width}, folder / "model", args.model)
             model = str(folder / "model")
         with Engine(model, cache_dir=folder / "cache") as engine:
-            messages = Prompts(model, args.text).briefing(args.tokens - 2)
+            messages = Prompts(model, read_text(args.text)).briefing(args.tokens - 2)
             engine.chat(messages, agent="a", max_tokens=1)
             engine.flush()
             time.sleep(IDLE_SECONDS)

@@ -1,19 +1,19 @@
 """llama.cpp's `llama-server` as a contender. It gets token ids, so tokenizing is not timed."""
 
 import contextlib
-import json
 import shlex
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from benchmarks.common import Messages, Prompts
+from kvmem_core.bench.contenders import GREEDY, drop_from_page_cache
+from kvmem_core.bench.prompts import Messages, Prompts
 
 _START_SECONDS = 120
 _SPARE_TOKENS = 1024
@@ -24,7 +24,7 @@ class LlamaCpp:
 
     def __init__(self, command: str, prompts: Prompts, folder: Path) -> None:
         self._command = [*shlex.split(command), "--slot-save-path", str(folder)]
-        self._encode = prompts.encode
+        self._prompts = prompts
         self._folder = folder
         self._running = contextlib.ExitStack()
         self._shape = (0, 0)
@@ -62,52 +62,55 @@ class LlamaCpp:
     def _post(self, path: str, **body: Any) -> Any:
         return self._http.post(path, json=body).raise_for_status().json()
 
-    def _complete(self, ids: list[int], tokens: int = 1, **more: Any) -> tuple[Any, list[float]]:
-        """The server's own timings, and when each token arrived."""
-        body = {"prompt": ids, "n_predict": tokens, "id_slot": 0, "stream": True} | more
+    def _complete(self, ids: list[int], tokens: int = 1, **more: Any) -> Any:
+        """Return the server's own timings."""
         greedy = {"temperature": 0, "top_k": 1, "ignore_eos": True}
-        times: list[float] = []
-        with self._http.stream("POST", "/completion", json=body | greedy) as response:
-            for line in response.raise_for_status().iter_lines():
-                if not line.startswith("data: "):  # it pings during a long prefill
-                    continue
-                event = json.loads(line.removeprefix("data: "))
-                # It holds back a token that ends inside a character.
-                times += [time.perf_counter()] * (event["tokens_predicted"] - len(times))
-        return event["timings"], times
+        body = {"prompt": ids, "n_predict": tokens, "id_slot": 0} | greedy | more
+        return self._post("/completion", **body)["timings"]
 
-    def cold(self, messages: Messages, tokens: int = 1) -> list[float]:
-        ids = self._encode(messages)
+    def cold(self, messages: Messages, tokens: int = 1) -> float:
+        ids = self._prompts.encode(messages)
         self._fit(1, len(ids))
         start = time.perf_counter()
-        return [end - start for end in self._complete(ids, tokens, cache_prompt=False)[1]]
+        self._complete(ids, tokens, cache_prompt=False)
+        return time.perf_counter() - start
 
     def store(self, history: Messages) -> int:
-        ids = self._encode(history, reply=False)
+        ids = self._prompts.encode_history(history)
         self._fit(1, len(ids))
         self._complete(ids)
         self._post("/slots/0?action=save", filename="slot")
         return (self._folder / "slot").stat().st_size
 
-    def resume(self, messages: Messages, source: str, tokens: int = 1) -> list[float]:
-        ids = self._encode(messages)
-        if source == "disk":
+    def resume(self, messages: Messages, source: str, tokens: int = 1) -> float:
+        ids = self._prompts.encode(messages)
+        if source != "memory":
             self._post("/slots/0?action=erase")
-        start = time.perf_counter()
         if source == "disk":
+            drop_from_page_cache(self._folder)
+        start = time.perf_counter()
+        if source != "memory":
             self._post("/slots/0?action=restore", filename="slot")
-        timings, times = self._complete(ids, tokens)
-        assert timings["prompt_n"] < 64
-        return [end - start for end in times]
+        assert self._complete(ids, tokens)["prompt_n"] < 64
+        return time.perf_counter() - start
 
-    def decode(self, prompts: list[Messages], tokens: int, repeats: int) -> list[float]:
-        ids = [self._encode(messages) for messages in prompts]
+    def decode(
+        self,
+        prompts: list[Messages],
+        tokens: int,
+        repeats: int,
+        options: Mapping[str, Any] = GREEDY,
+    ) -> list[float]:
+        ids = [self._prompts.encode(messages, **options) for messages in prompts]
+        sampling = {
+            name: options[name] for name in options.keys() & {"temperature", "top_p", "top_k"}
+        }
         self._fit(len(ids), max(map(len, ids)) + tokens)
         for slot, prompt in enumerate(ids):
             self._complete(prompt, id_slot=slot)
 
         def milliseconds(slot: int) -> float:
-            return self._complete(ids[slot], tokens, id_slot=slot)[0]["predicted_ms"]
+            return self._complete(ids[slot], tokens, id_slot=slot, **sampling)["predicted_ms"]
 
         with ThreadPoolExecutor(len(ids)) as threads:
             runs = [max(threads.map(milliseconds, range(len(ids)))) for _ in range(repeats)]

@@ -12,8 +12,10 @@ import tempfile
 import time
 from collections import defaultdict
 
-from benchmarks.common import Prompts, arguments, never_stop, publish, summary
+from benchmarks.common import arguments, never_stop, publish, read_prompts
 from kvmem import Engine
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.report import summary
 from kvmem_core.engine.instruments import Instruments, Steps
 
 SHORT = 64
@@ -78,7 +80,7 @@ def main() -> None:
     parser.add_argument("--long", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    prompts, results = Prompts(args.model, args.text), defaultdict(list)
+    prompts, results = read_prompts(args), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, Engine(args.model, cache_dir=folder) as engine:
         steps = Instruments(never_stop(engine)).record_steps()
         with contextlib.ExitStack() as running:

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import publish, summary
+from benchmarks.common import publish
+from kvmem_core.bench.report import summary
 from kvmem_core.cache.branch import Branch, Name
 from kvmem_core.cache.keys import Chain, root_id
 from kvmem_core.cache.prefix import longest_prefix

@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from benchmarks.speed import lengths
+from kvmem_core.bench.speed import lengths
 
-STYLES = {"cold": ":", "from disk": "--", "from memory": "-"}
+STYLES = {"cold": ":", "from disk": "-.", "from page cache": "--", "from memory": "-"}
 
 
 def spread(samples: Iterable[list[float]]) -> tuple[list[float], list[list[float]]]:
@@ -33,7 +33,7 @@ def series(found: dict[str, list[float]], pattern: str) -> dict[str, list[float]
 def batch_name(batch: str) -> str:
     sizes = lengths(batch)
     span = f"{sizes[0]:,}" if sizes[0] == sizes[-1] else f"{sizes[0]:,} to {sizes[-1]:,}"
-    return f"{len(sizes)} of {span}"
+    return f"{len(sizes)} of {span} {batch.partition(':')[2]}".strip()
 
 
 def draw(source: Path, target: Path, title: str = "") -> None:

@@ -21,10 +21,12 @@ import mlx_lm
 import numpy as np
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
-from benchmarks.common import Prompts, arguments, publish, summary
-from benchmarks.contenders import Kvmem, MlxLm
+from benchmarks.common import arguments, publish, read_prompts
 from kvmem_core.backends import select
 from kvmem_core.backends.verdict import decodes
+from kvmem_core.bench.contenders import Kvmem, MlxLm
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.report import summary
 from kvmem_core.config import Config
 from kvmem_core.model.files import locate
 from kvmem_core.model.model import Model
@@ -94,7 +96,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--kernels", nargs="+", default=["portable", select.backend_name(None)])
     args = parser.parse_args()
-    prompts = Prompts(args.model, args.text)
+    prompts = read_prompts(args)
     results = {"mlx-lm": measure("mlx-lm", args, prompts)}
     for name in args.kernels:
         with backend(name):

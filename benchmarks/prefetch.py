@@ -9,8 +9,10 @@ import statistics
 import tempfile
 import time
 
-from benchmarks.common import Messages, Prompts, arguments, publish, summary
+from benchmarks.common import arguments, publish, read_prompts
 from kvmem import Engine
+from kvmem_core.bench.prompts import Messages
+from kvmem_core.bench.report import summary
 from kvmem_core.engine.instruments import Instruments
 
 AGENTS = 5
@@ -35,7 +37,7 @@ def main() -> None:
     parser.add_argument("--reply", type=int, default=24, help="tokens in each reply")
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
-    source = Prompts(args.model, args.text)
+    source = read_prompts(args)
     prompts = [source.briefing(args.tokens) for _ in range(AGENTS)]
     results = {}
     with tempfile.TemporaryDirectory() as folder:

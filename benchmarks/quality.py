@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from benchmarks.common import Prompts, arguments, publish
+from benchmarks.common import arguments, publish, read_prompts
 from kvmem_core.config import Config
 from kvmem_core.engine.quality import measure
 from kvmem_core.model.model import Model
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8, help="spread evenly over the text")
     parser.add_argument("--bits", type=int, nargs="*", default=[8, 4])
     args = parser.parse_args()
-    ids = np.array(Prompts(args.model, args.text).ids, np.int32)
+    ids = np.array(read_prompts(args).ids, np.int32)
     starts = np.linspace(0, len(ids) - args.window, args.windows, dtype=int)
     model = Model(args.model, Config.parse({}), lambda key, compute: compute())
     losses = measure(model, [ids[start : start + args.window] for start in starts], args.bits)

@@ -16,8 +16,9 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.common import Messages, Prompts, arguments, publish, turn
+from benchmarks.common import arguments, publish, read_prompts, turn
 from kvmem import Engine, Reply
+from kvmem_core.bench.prompts import Messages, Prompts
 
 CITIES = ["Paris", "Lima", "Oslo", "Cairo", "Tokyo", "Dublin", "Nairobi", "Sydney"]
 TOOLS = {"get_forecast": "Get the weather forecast", "book_hotel": "Book a hotel"}
@@ -117,7 +118,7 @@ def main() -> None:
     args = parser.parse_args()
     results: dict[str, dict[str, list[bool]]] = {name: {} for name in TASKS}
     for label, cached in [("From the 4-bit cache", True), ("Recomputed", False)]:
-        prompts = Prompts(args.model, args.text)  # the same passages for both
+        prompts = read_prompts(args)  # the same passages for both
         for name, task in TASKS.items():
             with tempfile.TemporaryDirectory() as folder:
                 results[name][label] = task(Trial(args.model, folder, cached), prompts, args.cases)

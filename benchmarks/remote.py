@@ -14,8 +14,10 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, publish, summary, turn
+from benchmarks.common import arguments, publish, read_prompts, turn
 from kvmem import Engine
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.report import summary
 from kvmem_core.engine.instruments import Instruments
 
 MB = 1e6
@@ -88,7 +90,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 4096])
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
-    source = Prompts(args.model, args.text)
+    source = read_prompts(args)
     results: dict[int, dict[str, list[float]]] = {}
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -19,10 +19,10 @@ from typing import NamedTuple
 
 from mlx_lm.utils import load_tokenizer
 
-from benchmarks.common import table
 from benchmarks.tool_tasks_set import TASKS, Task
 from benchmarks.tool_tasks_tools import TOOLS, Json
 from kvmem import Engine
+from kvmem_core.bench.report import table
 from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 

@@ -17,8 +17,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.common import Prompts, arguments, keep_loaded, never_stop, publish, summary, turn
+from benchmarks.common import arguments, keep_loaded, never_stop, publish, read_prompts, turn
 from kvmem import Engine
+from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.report import summary
 from kvmem_core.engine.instruments import Instruments
 
 os.environ.update(
@@ -118,7 +120,7 @@ def main() -> None:
     parser.add_argument("--jobs", choices=JOBS, nargs="*", default=list(JOBS))
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    prompts = Prompts(args.model, args.text)
+    prompts = read_prompts(args)
     keep_loaded(args.model)
     results, rows = {}, []
     for job in args.jobs:

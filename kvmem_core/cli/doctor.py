@@ -12,7 +12,7 @@ import numpy as np
 
 from kvmem_core.cache.spec import PAGE, CacheSpec
 from kvmem_core.cli.common import default_model, engine_options, json_option, print_table, report
-from kvmem_core.cli.text import read_text
+from kvmem_core.cli.text import built_in_text, read_text
 from kvmem_core.config import Config, format_size
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def doctor(
     from kvmem_core.model.model import Model
 
     config = Config.parse(options)
-    sample = read_text(text) if text else _built_in_text()
+    sample = read_text(text) if text else built_in_text()
     found: dict[str, Any] = {
         "versions": {name: version(name) for name in ("kvmem", "mlx", "mlx-lm")},
         "device": device.kind(),
@@ -67,12 +67,6 @@ def doctor(
         report(True, found)
     else:
         _print(found)
-
-
-def _built_in_text() -> str:
-    from pydoc_data.topics import topics  # English prose that every Python ships
-
-    return "\n".join(topics[name] for name in ("objects", "execmodel", "types"))
 
 
 def _idle_gpu() -> list[str]:

@@ -53,3 +53,12 @@ def _detect(data: bytes) -> str:
     if max(even, odd) > 8 * min(even, odd) and max(even, odd) > len(data) // 100:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
+
+
+def built_in_text() -> str:
+    """Return a long English text that every Python ships, with its plainest prose first."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(
+        topics[name] for name in dict.fromkeys(["objects", "execmodel", "types", *topics])
+    )

@@ -40,6 +40,13 @@ class Instruments:
         self._core = core = engine._worker.open_core()
         self.spec, self.peak_bytes = core.pages.spec, core.peak_bytes
         self.shared_tier = engine._worker.shared
+        self.memory_budget, self.context_length = core.model.share.budget, core.model.context_length
+
+    def kernels(self) -> str:
+        """Name the backend, and what its trials chose."""
+        backend = self._core.model.backend
+        chosen = ", ".join(sorted({verdict.choice for verdict in backend.verdicts()}))
+        return f"{backend.name} ({chosen})" if chosen else backend.name
 
     def allocated(self) -> int:
         """Return the bytes in the pools, spare slots included."""

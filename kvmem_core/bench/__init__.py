@@ -1,0 +1,1 @@
+"""Timing kvmem beside stock mlx-lm. `kvmem bench` and the benchmarks share this."""
