@@ -27,7 +27,12 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: smollm2-135m
+          key: smollm2-135m-granite-350m
       - if: runner.os == 'Linux'
         run: python3 run lint
       - run: python3 run test
+      # On a Mac these run on the real GPU, and elsewhere in the emulator.
+      - if: runner.os == 'macOS'
+        run: |
+          .venv/bin/python -c "import mlx.core as mx; assert mx.metal.is_available()"
+          .venv/bin/pytest -rs tests/metal

@@ -84,7 +84,7 @@ def test_a_lone_agent_a_fixed_id_and_a_call_from_no_agent(llm, speakers):
 
 
 def test_a_manager_delegates(llm, saying, speakers):
-    order = ' "Write.", "context": "None.", "coworker": "Writer"}'
+    order = 'task": "Write.", "context": "None.", "coworker": "Writer"}'
     model = llm(saying("<tool_call>", "delegate", order), max_tokens=200)
     manager = agent("Boss", model, allow_delegation=True, max_iter=1)
     crew = Crew(

@@ -7,13 +7,14 @@ syntax tree. They follow the Metal specification from memory, and some are stric
 import functools
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import mlx.core as mx
 
 HERE = Path(__file__).parent
-CLANG = os.environ.get("CLANGXX", "clang++")
+CLANG = os.environ.get("CLANGXX") or shutil.which("clang++-19") or "clang++"  # Debian 12 has 14
 FLAGS = ["-std=c++20", f"-I{HERE}", "-flax-vector-conversions=none", "-Wno-pass-failed"]
 FLAGS += ["-Wno-unknown-attributes", "-Wno-duplicate-decl-specifier"]
 KERNELS = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"

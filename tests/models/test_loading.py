@@ -94,10 +94,11 @@ def test_the_probe_allows_for_a_model_that_amplifies_rounding(tiny, monkeypatch,
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_closing_frees_the_weights_at_once(tiny, tmp_path, kernels):
+def test_closing_frees_the_weights_at_once(tmp_path, kernels):
     gc.disable()
     try:
-        with Engine(tiny(), cache_dir=tmp_path, kernels=kernels) as engine:
+        own = build(tmp_path / "model")  # whose weights no other engine shares
+        with Engine(own, cache_dir=tmp_path / "cache", kernels=kernels) as engine:
             ask(engine, MESSAGES)
             layer = inside(
                 engine, lambda core: weakref.ref(core.model.weights.module.layers[0].mlp.up_proj)

@@ -1,6 +1,9 @@
 """A taped decode gives the bits of an untaped one, and code that peeks is never taped."""
 
 import functools
+import shutil
+import tempfile
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -17,7 +20,13 @@ PROMPTS = [conversation(text(50 + 200 * n, n), "go on") for n in range(3)]
 
 def talk(folder, taped, change=None):
     """Three replies of unequal length, which cross pages. Also the batch sizes with a tape."""
-    with Engine(folder, disk_budget=0) as engine:
+    # A copy, since engines on the same files share the module that `change` alters.
+    with (
+        tempfile.TemporaryDirectory() as own,
+        Engine(
+            shutil.copytree(folder, Path(own, "model")), disk_budget=0, speculate=False
+        ) as engine,
+    ):
         network = inside(engine, lambda core: core.runner.network)
         replayer = network._replayer
         network._replayer = replayer if taped else None

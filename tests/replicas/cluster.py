@@ -93,9 +93,9 @@ def set_up_worker():
 
 
 def _break_engine(*_):
-    from kvmem_core.engine.worker import _workers
+    from kvmem_core.engine.lifetime import workers
 
-    for worker in _workers:
+    for worker in workers:
         worker._inbox.put(lambda: 1 / 0)
 
 

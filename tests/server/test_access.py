@@ -100,7 +100,11 @@ def test_every_route_with_data_needs_a_key(http, headers):
     for route in routes:
         response = http.request(min(route.methods), route.path, headers=headers)
         assert response.status_code == 401, route.path
-        assert response.json()["error"]["code"] == "invalid_api_key"
+        error = response.json()["error"]
+        if route.path.startswith("/v1/messages"):  # in Anthropic's shape
+            assert error["type"] == "authentication_error"
+        else:
+            assert error["code"] == "invalid_api_key"
     assert http.get("/health").status_code == http.get("/").status_code == 200
 
 

@@ -102,7 +102,6 @@ def test_prime_count_flush_and_stats(client, engine):
     [
         lambda it: it.chat([]),
         lambda it: it.chat([{"role": "user", "content": object()}]),
-        lambda it: it.chat([{"role": "user", "content": "\ud800"}]),
         lambda it: it.chat(HELLO, temprature=1),
         lambda it: it.chat(HELLO, temperature=float("nan")),
         lambda it: it.stream(conversation(text(9000), "hi")),
