@@ -5,9 +5,10 @@ appends their keys and values to exact pages and then attends, so a chunk reads 
 exactly. After the pass the engine seals the pages that filled up.
 """
 
-from collections.abc import Sequence
+import abc
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -21,7 +22,7 @@ Array = Any  # an `mx.array`; the CPU kernels also take and return NumPy arrays
 
 def to_numpy(array: Array) -> np.ndarray:
     """Evaluate an array into NumPy's float32."""
-    return np.asarray(array if isinstance(array, np.ndarray) else array.astype(mx.float32))
+    return np.asarray(array.astype(mx.float32) if isinstance(array, mx.array) else array)
 
 
 @dataclass(frozen=True)
@@ -90,3 +91,31 @@ class GroupKernels(Protocol):
 
     def seal(self, exact: Sequence[int], packed: Sequence[int]) -> None:
         """Quantize full exact pages into packed slots, in every layer."""
+
+
+class Choice(NamedTuple):
+    """How to sample one row of logits."""
+
+    row: int
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    key: NDArray[np.uint32]  # MLX's, for the row's Gumbel noise
+    mask: NDArray[np.bool_] | None
+    edits: NDArray[np.float32] | None  # rows of a token, its repetition penalty, and its bias
+
+
+class DeviceLogits(abc.ABC):
+    """Logits in a backend's own memory, which it samples itself. Its next step overwrites them."""
+
+    @abc.abstractmethod
+    def __getitem__(self, row: int) -> NDArray[np.float32]:
+        """Wait for one row, and copy it to the host."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def choose(self, choices: Sequence[Choice]) -> Callable[[], list[tuple[int, bool]]]:
+        """Queue the sampling. The call waits, and returns each token and if its row is finite."""

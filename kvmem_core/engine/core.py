@@ -13,6 +13,7 @@ from kvmem_core.config import Config
 from kvmem_core.engine.progress import Progress
 from kvmem_core.engine.runner import Runner
 from kvmem_core.engine.scheduler import Plan, Scheduler
+from kvmem_core.engine.speculation import Speculator
 from kvmem_core.model.model import Model
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.models import ModelRecord
@@ -40,7 +41,16 @@ class Core:
         chunk = PAGE * max(1, min(wanted, model.share.entitled // 16 // page_bytes))
         self.peak_bytes = functools.partial(peak_bytes, pages.spec, chunk=chunk)
         self.tiers = Tiers(pages, store, shared, record, config, chunk, post)
-        self.scheduler = Scheduler(self.tiers, self.chat, chunk, config.max_batch)
+        speculator = Speculator(
+            # Each guess has a recurrent state of its own, which the pools do not count.
+            most=model.share.entitled // 16 // (pages.spec.state_bytes or 1),
+            shares_pass=network.route.mixed,
+            rewinds=network.route.mixed or not pages.spec.state,
+            looks_ahead=self.runner.lookahead,
+        )
+        self.scheduler = Scheduler(
+            self.tiers, self.chat, chunk, config.max_batch, speculator if config.speculate else None
+        )
         # Each is told of every step: its plan, and when it began.
         self.observers: list[Callable[[Plan, float], None]] = []
         self._progress = Progress(config.progress)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from kvmem_core.types import Chunk, FinishReason, Reply, TokenLogprob
 
 if TYPE_CHECKING:
+    from kvmem_core.chat.constraint.compiler import Mask
     from kvmem_core.chat.constraint.constraint import Constraint
     from kvmem_core.chat.prompt.prompt import Prompt
     from kvmem_core.chat.reply.parser import ReplyParser
@@ -29,6 +30,10 @@ class Generation:
     def over(self) -> bool:
         looping = bool(self.constraint and self.constraint.looping)
         return self.parser.done or self.count >= self.max_tokens or looping
+
+    def mask(self) -> "Mask | None":
+        """Return the tokens that may come next, or None if any may."""
+        return self.constraint.mask() if self.constraint else None
 
     def accept(self, sample: "Sample") -> Chunk | None:
         """Add a sampled token, and return what it adds to the stream."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvmem_core.cache.keys import Tokens
+from kvmem_core.cache.pool import Demand
 from kvmem_core.cache.sequence import CachedSequence
 from kvmem_core.engine.generation import Generation
 
@@ -20,3 +21,8 @@ class Feed:
     samples: int = 0
     generation: Generation | None = None
     ahead: bool = False
+
+    @property
+    def demand(self) -> Demand:
+        """The free slots that it needs in each pool."""
+        return +self.sequence.demand(len(self.tokens))

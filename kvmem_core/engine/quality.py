@@ -52,7 +52,7 @@ def _predictions(model: Model, tokens: Tokens, bits: int) -> Iterator[tuple[np.n
         output = runner.forward([Feed(sequence, tokens[start : start + count], scored)])
         mx.eval(output.pending)
         logprobs = None if output.logits is None else log_softmax(to_numpy(output.logits))
-        network.keep(output)
+        output.keep()
         runner.pages.seal(sequence.advance(count))
         if logprobs is not None:
             yield logprobs, tokens[start + 1 : start + count + 1][-len(logprobs) :]

@@ -3,7 +3,7 @@
 import enum
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvmem_core.cache.keys import Tokens
 from kvmem_core.engine.generation import Generation
@@ -29,7 +29,7 @@ class Status(enum.Enum):
 
 @dataclass(eq=False)
 class Request:
-    """Once it is submitted the caller sets only `cancelled`, and the scheduler the last three."""
+    """Once it is submitted the caller sets only `cancelled`, and the scheduler the last five."""
 
     turn: Turn
     generation: Generation | None = None  # None only prefills
@@ -43,6 +43,8 @@ class Request:
     kind: Kind = Kind.CALL
     status: Status = Status.WAITING
     first_token: float | None = None
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def tokens(self) -> Tokens:
@@ -59,6 +61,7 @@ class Request:
         assert self.turn.cache
         total = time.perf_counter() - self.started
         usage = Usage(len(self.tokens), self.turn.cached_tokens, 0)
+        usage = replace(usage, drafted_tokens=self.drafted, accepted_tokens=self.accepted)
         timing = Timing(self.first_token or total, total)
         reply = Reply("", "stop", usage, timing, self.turn.cache, model=self.model)
         return self.generation.last_chunk(reply) if self.generation else Chunk(reply=reply)

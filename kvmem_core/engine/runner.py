@@ -6,7 +6,8 @@ end of each sequence, and it is dropped unless the next plan asks for just that.
 """
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
@@ -14,7 +15,7 @@ from kvmem_core.backends.base import Span
 from kvmem_core.cache.pages import Pages
 from kvmem_core.engine.plan import Feed
 from kvmem_core.model.network import Network, Output, Part
-from kvmem_core.model.sampling import Draw, Sample
+from kvmem_core.model.sampling import Draw, Row, Sample
 
 
 class Runner:
@@ -24,28 +25,33 @@ class Runner:
         self.pages = Pages(network.spec, network.kernels, network.states, budget)
         self._queued: tuple[list[object], Output] | None = None
 
-    def run(self, feeds: Sequence[Feed]) -> list[list[Sample]]:
-        """Return each feed's samples. After an error, the same feeds may be run again."""
+    def run(self, feeds: Sequence[Feed]) -> list[Iterable[Sample]]:
+        """Return each feed's samples. After an error, the same feeds may be run again.
+
+        Take a feed's next sample only once the one before has been accepted, and equals its guess.
+        """
         queued, self._queued = self._queued, None
         output = queued[1] if queued and queued[0] == _places(feeds, 0) else self.forward(feeds)
         queued = None
         # Masks and penalties need the token before, so a draw is never queued ahead.
-        replies = [feed.generation for feed in feeds if feed.generation]
-        masks = [reply.constraint.mask() if reply.constraint else None for reply in replies]
-        draw = Draw(output.logits, [reply.sampler for reply in replies], masks) if replies else None
+        rows = _rows(feeds, Draw.runs_ahead(output.logits))
+        draw = Draw(output.logits, rows) if rows else None
         pending = [*(draw.pending if draw else ()), *output.pending]
         if draw and self.lookahead and all(feed.ahead for feed in feeds):
             mx.async_eval(pending)
             # Should it fail, the step is run again in its turn, and the failure is judged there.
             with contextlib.suppress(Exception):
                 following = self.network.follow(output, draw.inputs, [_part(f, 1) for f in feeds])
-                mx.async_eval(following.logits, following.pending)
+                mx.async_eval(following.pending)
                 queued = _places(feeds, 1), following
         mx.eval(pending)
-        samples = iter(draw.take() if draw else ())
-        self.network.keep(output)
+        drawn = {row.place: (draw, index) for index, row in enumerate(rows) if draw}
+        if draw:
+            draw.wait()
+        output.keep()
         self._queued = queued
-        return [[next(samples)] if feed.generation else [] for feed in feeds]
+        firsts = itertools.accumulate((feed.samples for feed in feeds), initial=0)
+        return [_samples(f, output, first, drawn) for f, first in zip(feeds, firsts, strict=False)]
 
     def forward(self, feeds: Sequence[Feed]) -> Output:
         """Build the pass. The pools must have room for each sequence's `demand`."""
@@ -54,11 +60,42 @@ class Runner:
         return self.network.forward([_part(feed, 0) for feed in feeds])
 
 
+def _rows(feeds: Sequence[Feed], drafts_too: bool) -> list[Row]:
+    """List the rows to draw at once. A draft's rows bet that the mask will stay as it is."""
+    rows, first = [], 0
+    for feed in feeds:
+        if reply := feed.generation:
+            mask = reply.mask()
+            lasts = not reply.sampler.penalises and (mask is None or not mask.flags.writeable)
+            for ahead in range(feed.samples if drafts_too and lasts else 1):
+                rows.append(Row(first + ahead, reply.sampler, mask, ahead))
+        first += feed.samples
+    return rows
+
+
+def _samples(
+    feed: Feed, output: Output, first: int, drawn: dict[int, tuple[Draw, int]]
+) -> Iterator[Sample]:
+    for ahead in range(feed.samples):
+        assert feed.generation
+        draw, index = drawn.get(first + ahead, (None, 0))
+        if ahead:
+            mask = feed.generation.mask()
+            if not draw or draw.rows[index].mask is not mask:
+                row = Row(first + ahead, feed.generation.sampler, mask)
+                draw, index = Draw(output.logits, [row]).wait(), 0
+            if feed.sequence.state:
+                output.keep_guesses(feed.sequence.state.slot, ahead)
+        assert draw
+        yield draw.take(index)
+
+
 def _part(feed: Feed, ahead: int) -> Part:
     sequence, start = feed.sequence, feed.sequence.length + ahead
     spans = [Span(start, len(feed.tokens), slots) for slots in sequence.block_tables(start)]
     state = sequence.state.slot if sequence.state else None
-    return Part(feed.tokens, start, spans, state, feed.samples)
+    guesses = feed.samples - 1 if feed.generation else 0
+    return Part(feed.tokens, start, spans, state, feed.samples, guesses)
 
 
 def _places(feeds: Sequence[Feed], ahead: int) -> list[object]:

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from kvmem_core.cache.keys import common_length
@@ -18,6 +18,7 @@ from kvmem_core.cache.pool import Demand
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.engine.plan import Feed
 from kvmem_core.engine.request import Event, Kind, Request, Status
+from kvmem_core.engine.speculation import Speculator
 from kvmem_core.errors import KVMemError
 from kvmem_core.tiers.tiers import Tiers
 from kvmem_core.tiers.turn import Turn
@@ -37,7 +38,15 @@ _FAIR_STEP = 4  # every so often the oldest prompt goes first, not the shortest
 
 
 class Scheduler:
-    def __init__(self, tiers: Tiers, chat: "ChatFormat", chunk: int, max_batch: int) -> None:
+    def __init__(
+        self,
+        tiers: Tiers,
+        chat: "ChatFormat",
+        chunk: int,
+        max_batch: int,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.speculator = speculator
         self._tiers = tiers
         self._chat = chat
         self._chunk = chunk
@@ -88,26 +97,21 @@ class Scheduler:
         for request in [r for r in self.running if r.status is Status.RUNNING]:
             if not request.turn.sequence.remaining:  # all of a prime was cached
                 self._finish(request)
-        while plan := self._pick():
-            demands = {r: +feed.sequence.demand(len(feed.tokens)) for r, feed in plan.items()}
-            total: Demand = sum(filter(None, demands.values()), collections.Counter())
-            room = self._tiers.make_room(total) if total else "ready"
-            if room != "full":
-                return plan if room == "ready" else {r: plan[r] for r in plan if not demands[r]}
-            if len(self.running) > 1:
-                self._preempt(self.running[-1])
-                self.blocked = True
-            else:
-                self.fail(self.running[0], self._tiers.no_room(self.running[0].turn))
-        return {}
+        plan = self._fit()
+        if self.speculator and (wider := self.speculator.extend(plan)) is not plan:
+            # A draft may fill its page. It is not worth a wait for the room to seal it.
+            return wider if self._make_room(wider) == "ready" else plan
+        return plan
 
-    def commit(self, plan: Plan, samples: "Sequence[Sequence[Sample]]") -> None:
+    def commit(self, plan: Plan, samples: "Sequence[Iterable[Sample]]") -> None:
         """Accept the tokens that proved right, seal the pages that they filled, and emit."""
         chunks: dict[Request, list[Event]] = {}
         seals: dict[Request, list[Seal]] = {}
         for (request, feed), drawn in zip(plan.items(), samples, strict=True):
             try:
                 accepted, chunks[request] = _accept(feed, drawn)
+                if feed.samples > 1 and self.speculator:
+                    accepted = self.speculator.settle(request, feed, accepted)
                 seals[request] = feed.sequence.advance(accepted)
             except Exception as error:  # noqa: BLE001  the engine must outlive any one request
                 self.fail(request, error)
@@ -178,6 +182,22 @@ class Scheduler:
             if status is not Status.FINISHED:
                 target.insert(0 if target is queue else len(target), request)
 
+    def _fit(self) -> Plan:
+        """Pick a step for which the pools have room. The youngest request yields if need be."""
+        while plan := self._pick():
+            if (room := self._make_room(plan)) != "full":
+                return plan if room == "ready" else {r: f for r, f in plan.items() if not f.demand}
+            if len(self.running) > 1:
+                self._preempt(self.running[-1])
+                self.blocked = True
+            else:
+                self.fail(self.running[0], self._tiers.no_room(self.running[0].turn))
+        return {}
+
+    def _make_room(self, plan: Plan) -> str:
+        total: Demand = sum(filter(None, (f.demand for f in plan.values())), collections.Counter())
+        return self._tiers.make_room(total) if total else "ready"
+
     def _pick(self) -> Plan:
         ready = [request for request in self.running if request.status is Status.RUNNING]
         plan = {r: _feed(r, 1) for r in ready if r.turn.sequence.remaining == 1}
@@ -244,7 +264,7 @@ def _feed(request: Request, count: int) -> Feed:
     return Feed(sequence, tokens, 1, generation, ahead and (sequence.length + 1) % PAGE > 0)
 
 
-def _accept(feed: Feed, samples: "Sequence[Sample]") -> tuple[int, list[Event]]:
+def _accept(feed: Feed, samples: "Iterable[Sample]") -> tuple[int, list[Event]]:
     """Take samples while each equals the guess after it. Returns the tokens kept, and chunks."""
     kept, chunks = len(feed.tokens) - feed.samples, []
     for sample in samples:

@@ -1,7 +1,7 @@
 """Running a model's own code over any mix of decodes and prefill chunks."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,15 +39,29 @@ class Part:
     spans: Sequence[Span]  # one for each group
     state: int | None
     logits: int
+    guesses: int = 0  # of its last tokens, which may prove wrong
 
 
 @dataclass
 class Output:
     """A step's lazy results. Evaluate `pending`, then call `keep`: until then nothing changes."""
 
+    storage: StateStorage
     logits: Array | None = None
     pending: list[Array] = field(default_factory=list)
     states: list[tuple[list[int], list[mx.array]]] = field(default_factory=list)
+    guesses: dict[int, int] = field(default_factory=dict)  # by the slot of the state
+
+    def keep(self) -> None:
+        """Commit the recurrent states that rest on no guess."""
+        for slots, arrays in self.states:
+            self.storage.put(slots, arrays, set(slots) - self.guesses.keys())
+
+    def keep_guesses(self, slot: int, right: int) -> None:
+        """Commit a state whose first `right` guesses stand, if it has seen no others."""
+        if right == self.guesses[slot]:
+            for slots, arrays in self.states:
+                self.storage.put(slots, arrays, {slot})
 
 
 class Network:
@@ -62,7 +76,8 @@ class Network:
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
-        output, logits = Output(), []
+        guesses = {p.state: p.guesses for p in parts if p.state is not None and p.guesses}
+        output, logits = Output(self.states, guesses=guesses), []
         for batch in self._batches(parts):
             if output.pending and not self._overlaps:
                 mx.eval(output.pending)
@@ -79,15 +94,11 @@ class Network:
 
     def follow(self, before: Output, tokens: Array, parts: Sequence[Part]) -> Output:
         """Build the decode after `before` while that runs. `tokens` stand in for the parts'."""
-        output = Output()
+        output = Output(self.states)
         state = before.states[0][1] if before.states else None
         output.logits = self._pass(parts, tokens, state, output, early=False)  # the device is busy
+        output.pending.append(output.logits)
         return output
-
-    def keep(self, output: Output, only: Container[int] | None = None) -> None:
-        """Commit a step's recurrent states, or those in some slots, once `pending` is evaluated."""
-        for slots, arrays in output.states:
-            self.states.put(slots, arrays, only)
 
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
         def joins(part: Part) -> bool:

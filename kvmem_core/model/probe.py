@@ -15,7 +15,7 @@ from kvmem_core.model.weights import Weights
 # Each step lists (sequence, start, end): lone chunks, a decode beside a chunk, a ragged decode.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
-_PACKED_BATCH = [(150, 1), (130, 12)]  # cached and new tokens: a decode and a chunk
+_PACKED_BATCH = [(150, 1), (140, 1), (130, 12)]  # cached and new tokens: decodes, and a chunk
 _SAMPLED_LOGITS = 32
 _TOLERANCE, _FLOAT32_TOLERANCE, _WIDEST_TOLERANCE = 0.06, 0.01, 0.2
 
@@ -57,7 +57,7 @@ class Probe:
         for step in _STEPS:
             output = network.forward([self._part(network, *part) for part in step])
             mx.eval(output.pending)
-            network.keep(output)
+            output.keep()
             expected = np.stack([self._expected[sequence, end - 1] for sequence, _, end in step])
             errors += _distances(output.logits, expected)
         dtypes = {group.dtype for group in network.spec.groups}

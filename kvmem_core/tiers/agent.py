@@ -2,11 +2,11 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvmem_core.cache.branch import MATCHING, RECENT, Branch, Name
-from kvmem_core.cache.keys import Entries
+from kvmem_core.cache.keys import Entries, Tokens
 from kvmem_core.cache.pool import Page
 
 
@@ -83,6 +83,10 @@ class Agent:
                 self.pages.pop(page)
                 self.memory_bytes -= page.pool.page_bytes
         return lost
+
+    def texts(self) -> Iterator[Tokens]:
+        """Yield the tokens of some of its branches, latest first."""
+        return (held.branch.tokens for held in itertools.islice(reversed(self.held.values()), 64))
 
     def shared_messages(self, digests: Sequence[int]) -> int:
         """Count the leading messages of a prompt that some branch has too."""

@@ -27,7 +27,7 @@ def sample_in_mlx(monkeypatch):
 
 def started(folder, ahead):
     """An engine, and a list that gains an item for each step that it builds ahead."""
-    engine, guesses = Engine(folder, disk_budget=0, kernels=KERNEL), []
+    engine, guesses = Engine(folder, disk_budget=0, kernels=KERNEL, speculate=False), []
     runner = inside(engine, lambda core: core.runner)
     runner.lookahead, follow = ahead, runner.network.follow
     runner.network.follow = lambda *args: guesses.append(None) or follow(*args)

@@ -16,7 +16,8 @@ def library(request, monkeypatch):
 
 def draw(samplers, mask=None, logits=None):
     rows = np.tile(np.log(CHANCES) if logits is None else logits, (len(samplers), 1))
-    return sampling.Draw(mx.array(rows), samplers, [mask] * len(samplers)).take()
+    drawn = sampling.Draw(mx.array(rows), [sampling.Row(*row, mask) for row in enumerate(samplers)])
+    return list(map(drawn.wait().take, range(len(samplers))))
 
 
 @pytest.mark.parametrize(

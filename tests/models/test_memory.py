@@ -150,7 +150,7 @@ def test_a_decode_beside_a_chunk_does_not_copy_a_hybrids_pool(tiny):
         mx.reset_peak_memory()
         before, output = mx.get_active_memory(), network.forward(parts)
         mx.eval(output.logits, output.pending)
-        network.keep(output)
+        output.keep()
     assert mx.get_peak_memory() - before < 100 * kernels.exact.row_bytes
     model.close()
 

@@ -53,6 +53,10 @@ class Matcher:
             return None
         return np.unpackbits(bits, count=self._width, bitorder="little").view(np.bool_)
 
+    def forced(self) -> list[int]:
+        """Return the tokens that must come next."""
+        return next(filter(None, (part.compute_ff_tokens() for part in self._parts)), [])
+
     def consume(self, tokens: list[int]) -> bool:
         """Advance, and return whether the tokens were allowed."""
         return all(part.try_consume_tokens(tokens) == len(tokens) for part in self._parts)

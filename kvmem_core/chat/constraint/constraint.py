@@ -76,6 +76,10 @@ class Constraint:
             barred |= self._turns
         return _all_but(barred, self._size, self._width) if barred else None
 
+    def forced(self) -> list[int]:
+        """Return the next tokens, as far as there is no choice. The mask still decides."""
+        return self._forced or (self._matchers[0].forced() if len(self._matchers) == 1 else [])
+
     def accept(self, token: int) -> None:
         """Advance by a sampled token."""
         scanner = self._scanner
