@@ -114,3 +114,13 @@ def location(request, serve, tmp_path_factory):
         return {"model": folder, "cache_dir": cache_dir}
 
     return options
+
+
+@pytest.fixture
+def clang():
+    """Skips a test that needs an emulator, on a machine that cannot build one."""
+    from tests.metal import emulator
+
+    if missing := emulator.missing():
+        required = os.environ.get("KVMEM_TEST_SERVICES")
+        (pytest.fail if required else pytest.skip)(missing)

@@ -76,6 +76,16 @@ ARCHITECTURES = {
     | {"layer_types": ["mamba", "attention"], "attention_bias": False}
     | {"embedding_multiplier": 1, "attention_multiplier": 0.25, "logits_scaling": 1}
     | {"residual_multiplier": 1, "shared_intermediate_size": 64},
+    "nemotron_h": json.loads("""{
+        "hybrid_override_pattern": ["M", "*", "-"], "num_hidden_layers": 3, "mamba_num_heads": 4,
+        "mamba_head_dim": 32, "ssm_state_size": 32, "conv_kernel": 4, "n_groups": 2,
+        "attention_bias": false, "mamba_proj_bias": false, "mlp_bias": false, "use_bias": false,
+        "use_conv_bias": true, "layer_norm_epsilon": 1e-5}"""),
+    "glm4_moe": _EXPERTS
+    | json.loads("""{
+        "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "first_k_dense_replace": 1,
+        "rope_scaling": null, "use_qk_norm": true, "attention_bias": true,
+        "partial_rotary_factor": 0.5}"""),
     "gemma2": {},
 }
 _WRAPPED = ("gemma3", "gemma3n", "gemma4", "qwen3_5", "llama4")

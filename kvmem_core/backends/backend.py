@@ -6,13 +6,15 @@ from typing import Any, ClassVar, Protocol
 
 from kvmem_core.backends import device, wiring
 from kvmem_core.backends.allowance import Resident
-from kvmem_core.backends.base import Array, GroupKernels, Pass, Verdict
-from kvmem_core.cache.spec import GroupSpec
+from kvmem_core.backends.base import Array, GroupKernels, Verdict
+from kvmem_core.backends.recurrence import States
+from kvmem_core.backends.states import ArrayStates
+from kvmem_core.cache.spec import Field, GroupSpec
 
 # Looks a value up by key, or computes and keeps it.
 Memo = Callable[[str, Callable[[], str]], str]
-# Runs the model on tokens at positions, through each group's pass.
-Run = Callable[[Array, Any, Sequence[Pass]], Array]
+# Runs the model on tokens at positions, through each group's pass and then any `StatePass`.
+Run = Callable[[Array, Any, Sequence[Any]], Array]
 
 # Large enough to keep the device busy, small enough that running decodes barely notice.
 _PREFILL_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}
@@ -25,8 +27,14 @@ class Switch:
 
 
 class Replayer(Protocol):
-    def decode(self, run: Run, tokens: Array, positions: Array, passes: Sequence[Pass]) -> Any:
-        """Return a decode's logits from a recording of `run`, or None if it cannot be recorded."""
+    @property
+    def problem(self) -> str | None:
+        """Why some pass could not be recorded."""
+
+    def replay(
+        self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
+    ) -> Any:
+        """Return some rows' logits from a recording of `run`, or None if there can be none."""
 
 
 class Backend(abc.ABC):
@@ -35,6 +43,7 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     lookahead = False  # whether to queue the next decode before this one's tokens are read
     starts_early = False  # whether a short pass goes to the device before it is fully built
+    replays = False  # whether it has a `replayer`
     overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
 
     def __init__(self, memo: Memo, requested: bool = False) -> None:
@@ -62,9 +71,17 @@ class Backend(abc.ABC):
         """Whether the switch is worth probing, on a route that mixes decodes and chunks or not."""
         return False
 
-    def replayer(self, kernels: Sequence[GroupKernels]) -> Replayer | None:
-        """Make a recorder of decodes, for a model that runs with shortcuts."""
+    def states(self, fields: Sequence[Field]) -> States:
+        """Make empty slots for recurrent states, for a model that runs with shortcuts."""
+        return ArrayStates(fields)
+
+    def replayer(self, kernels: Sequence[Any]) -> Replayer | None:
+        """Make a recorder of short passes, over each group's kernels and then any `States`."""
         return None
+
+    def slow_weights(self, module: Any) -> list[str]:
+        """Name the weight formats of an adopted module that this backend has no kernel for."""
+        return []
 
     def verdicts(self) -> list[Verdict]:
         """List the results of the trials that chose this engine's kernels."""

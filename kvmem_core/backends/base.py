@@ -116,6 +116,9 @@ class DeviceLogits(abc.ABC):
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.float32]:
+        return np.stack([self[row] for row in range(len(self))])
+
     @abc.abstractmethod
     def choose(self, choices: Sequence[Choice]) -> Callable[[], list[tuple[int, bool]]]:
         """Queue the sampling. The call waits, and returns each token and if its row is finite."""

@@ -1,58 +1,171 @@
-"""Recurrent states, in slots like pages."""
+"""Recurrent states as MLX arrays, advanced by mlx-lm's own functions: on a Mac, its kernels."""
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.gated_delta import gated_delta_update
+from mlx_lm.models.ssm import ssm_update
 
 from kvmem_core.backends.portable.arrays import from_bytes, to_bytes
+from kvmem_core.backends.recurrence import Rule, StateSpan
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
 
-class StateStorage:
-    """The `Storage` of states. A slot is a row of some batch's arrays, which stay whole."""
+class Held(NamedTuple):
+    """A state: one row of some batch's arrays, which stay whole."""
 
+    arrays: list[mx.array]
+    row: int
+
+
+def gather(states: Sequence[Held]) -> list[mx.array]:
+    """Return the fields of these states as one batch, without a copy if they are one already."""
+    first = states[0].arrays
+    if len(first[0]) == len(states) and all(
+        arrays is first and row == index for index, (arrays, row) in enumerate(states)
+    ):
+        return first
+    return [
+        mx.contiguous(mx.concatenate([arrays[field][row : row + 1] for arrays, row in states]))
+        for field in range(len(first))
+    ]
+
+
+class ArrayStates:
     def __init__(self, fields: Sequence[Field]) -> None:
-        self._fields = fields
-        self._slots: dict[int, tuple[list[mx.array], int]] = {}
+        self.fields = fields
+        self.slots: dict[int, Held] = {}
         self.row_bytes = sum(field.nbytes for field in fields)
 
-    def gather(self, slots: Sequence[int]) -> list[mx.array]:
-        held = [self._slots[slot] for slot in slots]
-        first = held[0][0]
-        if len(first[0]) == len(held) and all(
-            arrays is first and row == index for index, (arrays, row) in enumerate(held)
-        ):
-            return first
-        return [
-            mx.contiguous(mx.concatenate([arrays[field][row : row + 1] for arrays, row in held]))
-            for field in range(len(self._fields))
-        ]
+    def begin(self, spans: Sequence[StateSpan], before: dict[int, Held]) -> "_Pass":
+        zeros = Held([mx.zeros((1, *f.shape), getattr(mx, f.dtype)) for f in self.fields], 0)
+        sources = [zeros if s.fresh else before.get(s.slot) or self.slots[s.slot] for s in spans]
+        return _Pass(self.fields, spans, sources)
 
-    def put(
-        self, slots: Sequence[int], arrays: list[mx.array], only: Container[int] | None = None
-    ) -> None:
-        for row, slot in enumerate(slots):
-            if only is None or slot in only:
-                self._slots[slot] = (arrays, row)
+    def keep(self, slot: int, state: Held) -> None:
+        self.slots[slot] = state
 
     def resize(self, capacity: int) -> None:
-        self._slots = {slot: held for slot, held in self._slots.items() if slot < capacity}
+        self.slots = {slot: held for slot, held in self.slots.items() if slot < capacity}
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=True):
-            if source in self._slots:  # a sequence that has not run yet has no state
+            if source in self.slots:  # a sequence that has not run yet has no state
                 # `contiguous` lets go of the larger buffer that a state may be a view of.
-                arrays = [mx.contiguous(array) for array in self.gather([source])]
+                arrays = [mx.contiguous(array) for array in gather([self.slots[source]])]
                 mx.eval(arrays)
-                self.put([target], arrays)
+                self.keep(target, Held(arrays, 0))
 
     def read(self, slots: Sequence[int]) -> Rows:
-        return np.array(mx.concatenate([to_bytes(a, len(slots)) for a in self.gather(slots)], 1))
+        arrays = gather([self.slots[slot] for slot in slots])
+        return np.array(mx.concatenate([to_bytes(array, len(slots)) for array in arrays], 1))
 
     def write(self, slots: Sequence[int], rows: Rows) -> None:
         for slot, row in zip(slots, rows, strict=True):
-            arrays = from_bytes(row[None], self._fields)
+            arrays = from_bytes(row[None], self.fields)
             mx.eval(arrays)
-            self.put([slot], arrays)
+            self.keep(slot, Held(arrays, 0))
+
+
+class _Round:
+    """One batched call: the tokens of one chunk, or one token of each of several sequences."""
+
+    def __init__(self, rows: np.ndarray, start: "list[mx.array] | _Round") -> None:
+        self.rows, self.start = rows, start
+        self.arrays: list[mx.array] = []
+        self._span = slice(rows[0, 0].item(), rows[-1, -1].item() + 1)
+        self._index = None if (np.diff(rows.ravel()) == 1).all() else mx.array(rows.ravel())
+
+    def take(self, x: mx.array) -> mx.array:
+        part = x[self._span] if self._index is None else x[self._index]
+        return part.reshape(*self.rows.shape, *x.shape[1:])
+
+    def state(self, field: int) -> mx.array:
+        if isinstance(self.start, _Round):
+            return self.start.arrays[field][: len(self.rows)]
+        return self.start[field]
+
+
+class _Pass:
+    def __init__(
+        self, fields: Sequence[Field], spans: Sequence[StateSpan], sources: Sequence[Held]
+    ) -> None:
+        self._fields, self._rounds = fields, list[_Round]()
+        self._results: dict[int, list[Held]] = {span.slot: [] for span in spans}
+        firsts = np.cumsum([0, *(span.count for span in spans)], dtype=np.int32)
+        decodes = []
+        for span, first, source in zip(spans, firsts, sources, strict=False):
+            if span.count == 1 + span.guesses:
+                decodes.append((span, first, source))
+            else:
+                rows = first + np.arange(span.count, dtype=np.int32)[None]
+                self._add(_Round(rows, gather([source])), [span])
+        # Guesses go a token at a time, for the states between. Each round is a prefix of the last.
+        decodes.sort(key=lambda decode: -decode[0].count)
+        for place in range(decodes[0][0].count if decodes else 0):
+            live, starts, held = zip(*(d for d in decodes if d[0].count > place), strict=True)
+            start = self._rounds[-1] if place else gather(held)
+            self._add(_Round(np.array(starts)[:, None] + place, start), live)
+        rows = np.concatenate([each.rows.ravel() for each in self._rounds])
+        in_order = (np.diff(rows) == 1).all()
+        self._order = None if in_order else mx.array(np.argsort(rows).astype(np.int32))
+
+    def convolve(
+        self, field: int, x: mx.array, weight: mx.array, bias: mx.array | None
+    ) -> mx.array:
+        def step(state: mx.array, x: mx.array) -> tuple[mx.array, mx.array]:
+            padded = mx.concatenate([state, x], axis=1)
+            y = mx.conv1d(padded, weight, groups=len(weight))
+            return y if bias is None else y + bias, mx.contiguous(padded[:, x.shape[1] :])
+
+        return self._run(field, step, x)
+
+    def scan(
+        self,
+        field: int,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        rate: mx.array,
+        gate: mx.array | None,
+        rule: Rule,
+    ) -> mx.array:
+        if gate is None:
+            return self._run(field, functools.partial(_mamba, rule), q, k, v, rate)
+        return self._run(field, functools.partial(_delta, rule), q, k, v, rate, gate)
+
+    def pending(self) -> list[mx.array]:
+        return [array for each in self._rounds for array in each.arrays]
+
+    def results(self) -> dict[int, list[Held]]:
+        return self._results
+
+    def _add(self, new: _Round, spans: Sequence[StateSpan]) -> None:
+        new.arrays += [None] * len(self._fields)
+        self._rounds.append(new)
+        for row, span in enumerate(spans):
+            self._results[span.slot].append(Held(new.arrays, row))
+
+    def _run(
+        self, field: int, step: Callable[..., tuple[mx.array, ...]], *xs: mx.array
+    ) -> mx.array:
+        outputs = []
+        for each in self._rounds:
+            y, state = step(each.state(field), *map(each.take, xs))
+            each.arrays[field] = state.astype(getattr(mx, self._fields[field].dtype))
+            outputs.append(y.flatten(0, 1))
+        output = outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+        return output if self._order is None else output[self._order]
+
+
+def _delta(rule: Rule, state: mx.array, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+    return gated_delta_update(*inputs, rule.log_decay, rule.step_bias, state)
+
+
+def _mamba(rule: Rule, state: mx.array, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+    q, k, v, rate = inputs
+    return ssm_update(v, rule.log_decay, k, q, rule.skip, rate, rule.step_bias, state, rule.limits)

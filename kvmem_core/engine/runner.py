@@ -32,7 +32,7 @@ class Runner:
         """
         queued, self._queued = self._queued, None
         output = queued[1] if queued and queued[0] == _places(feeds, 0) else self.forward(feeds)
-        queued = None
+        queued = None  # its states are free again
         # Masks and penalties need the token before, so a draw is never queued ahead.
         rows = _rows(feeds, Draw.runs_ahead(output.logits))
         draw = Draw(output.logits, rows) if rows else None

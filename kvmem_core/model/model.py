@@ -38,6 +38,7 @@ class Model:
         self.folder = locate(name, trust_remote_code=trust, revision=config.revision)
         self.sampling_defaults = sampling_defaults(self.folder)
         memory = self.backend.usable_memory()
+        self.unreplayed: str | None = None  # why the backend cannot replay this model's steps
         try:
             self.weights = shared_weights(self.folder, config, self.backend)
             if config.wire_weights:
@@ -79,6 +80,19 @@ class Model:
         parts = ([fingerprint(folder, self._memo) for folder in folders], codec, state)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
+    def slow_paths(self) -> list[str]:
+        """Describe each kind of layer or weight that misses this backend's fast path."""
+        route, found = self.route, self.backend.slow_weights(self.weights.module)
+        if not route.paged_decode:
+            found.append("attention: the model's own, so agents decode one at a time")
+        elif not route.mixed and self.spec(16).state:
+            found.append("recurrent layers: mlx-lm's own, with a pass for each prefill chunk")
+        elif not route.mixed:
+            found.append("attention: a pass for each prefill chunk, and drafts for a lone agent")
+        if self.backend.replays and not route.replays:
+            found.append(f"steps are built anew each time: {self.unreplayed or 'see above'}")
+        return found
+
     def close(self) -> None:
         """Give this engine's memory budget back to the others."""
         self.share.close()
@@ -89,25 +103,33 @@ class Model:
     def _choose_route(self, heads: int) -> None:
         self.route = Route()
         for route in self._routes(self.spec(self._config.kv_bits)):
-            self.route = route
-            try:
-                self._probe.check(self.network(self._config.kv_bits), heads)
-            except Exception as error:  # noqa: BLE001  a handle can break model code in any way
-                log.debug("%s failed the probe: %r", route, error)
-                failure = str(error).partition("\n")[0]
-                continue
-            if not route.paged_decode:
-                log.warning(
-                    "%s does not fit the batched attention kernels, so its agents take turns and "
-                    "decode more slowly. Results and the cache are not affected.",
-                    self.name,
-                )
-            return
-        raise UnsupportedModelError(f"with our cache, {failure}")
+            if not (failure := self._try(route, heads)):
+                break
+        else:
+            raise UnsupportedModelError(f"with our cache, {failure}")
+        if route.shortcuts and route.mixed and self.backend.replays:
+            self.unreplayed = self._try(replace(route, replays=True), heads)
+            self.route = replace(route, replays=not self.unreplayed)
+        if not route.paged_decode:
+            log.warning(
+                "%s does not fit the batched attention kernels, so its agents take turns and "
+                "decode more slowly. Results and the cache are not affected.",
+                self.name,
+            )
+
+    def _try(self, route: Route, heads: int) -> str | None:
+        """Take a route, and return why it fails the probe, if it does."""
+        self.route = route
+        try:
+            self._probe.check(self.network(self._config.kv_bits), heads)
+        except Exception as error:
+            log.debug("%s failed the probe", route, exc_info=True)
+            return str(error).partition("\n")[0] or type(error).__name__
+        return None
 
     def _routes(self, spec: CacheSpec) -> Iterator[Route]:
         """List the routes that might suit this model, fastest first."""
-        routes = [Route()] * (not spec.state) + [Route(mixed=False)]
+        routes = [Route(), Route(mixed=False)]
         if spec.groups and all(group.kv_heads == 1 for group in spec.groups):
             routes.append(Route(paged_prefill=False, mixed=False, latent=True))
         for route in [*routes, Route(paged_decode=False, paged_prefill=False, mixed=False)]:

@@ -10,11 +10,13 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
 from kvmem_core.backends.backend import Backend
-from kvmem_core.backends.base import Array, Pass, Span
+from kvmem_core.backends.base import Array, DeviceLogits, Span
 from kvmem_core.backends.pacing import Pacer
-from kvmem_core.backends.states import StateStorage
+from kvmem_core.backends.recurrence import State, States, StateSpan
+from kvmem_core.backends.states import ArrayStates
 from kvmem_core.cache.keys import Tokens
-from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer, dtype_name
+from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer
+from kvmem_core.model.recurrent import RaggedCache, Recurrence, StockStates
 from kvmem_core.model.seam import DenseCache, PagedCache
 from kvmem_core.model.weights import Weights
 
@@ -28,6 +30,7 @@ class Route:
     mixed: bool = True  # decodes and chunks share a pass, each token a row of its own
     latent: bool = False  # the caches are read as absorbed attention
     shortcuts: bool = False  # the backend's switch is on
+    replays: bool = False  # short passes run from a recording
 
 
 @dataclass(frozen=True)
@@ -46,22 +49,21 @@ class Part:
 class Output:
     """A step's lazy results. Evaluate `pending`, then call `keep`: until then nothing changes."""
 
-    storage: StateStorage
+    storage: States
     logits: Array | None = None
     pending: list[Array] = field(default_factory=list)
-    states: list[tuple[list[int], list[mx.array]]] = field(default_factory=list)
-    guesses: dict[int, int] = field(default_factory=dict)  # by the slot of the state
+    # For each slot, its recurrent state by the number of right guesses. Some may be missing.
+    states: dict[int, dict[int, State]] = field(default_factory=dict)
 
     def keep(self) -> None:
         """Commit the recurrent states that rest on no guess."""
-        for slots, arrays in self.states:
-            self.storage.put(slots, arrays, set(slots) - self.guesses.keys())
+        for slot in self.states:
+            self.keep_guesses(slot, 0)
 
     def keep_guesses(self, slot: int, right: int) -> None:
-        """Commit a state whose first `right` guesses stand, if it has seen no others."""
-        if right == self.guesses[slot]:
-            for slots, arrays in self.states:
-                self.storage.put(slots, arrays, {slot})
+        """Commit the state after a sequence's first `right` guesses, if there is one."""
+        if right in self.states[slot]:
+            self.storage.keep(slot, self.states[slot][right])
 
 
 class Network:
@@ -70,21 +72,21 @@ class Network:
     def __init__(self, weights: Weights, layers: LayerMap, route: Route, backend: Backend) -> None:
         self._weights, self._layers, self.route, self.spec = weights, layers, route, layers.spec
         self.kernels = [backend.kernels(group) for group in self.spec.groups]
-        self.states = StateStorage(self.spec.state)
+        self._ragged = route.mixed and bool(self.spec.state)
+        make_states = backend.states if self._ragged and route.shortcuts else ArrayStates
+        self.states: States = make_states(self.spec.state)
         self.starts_early, self._overlaps = backend.starts_early, backend.overlaps_passes
-        self._replayer = backend.replayer(self.kernels) if route.shortcuts else None
+        recorded = [*self.kernels, *[self.states] * self._ragged]
+        self.replayer = backend.replayer(recorded) if route.replays else None
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
-        guesses = {p.state: p.guesses for p in parts if p.state is not None and p.guesses}
-        output, logits = Output(self.states, guesses=guesses), []
+        output, logits = Output(self.states), []
         for batch in self._batches(parts):
             if output.pending and not self._overlaps:
                 mx.eval(output.pending)
             tokens = np.concatenate([part.tokens for part in batch])
-            slots = [part.state for part in batch if part.state is not None]
-            state = self.states.gather(slots) if slots and batch[0].start else None
-            rows = self._pass(batch, tokens, state, output, self.starts_early)
+            rows = self._pass(batch, tokens, {}, output, self.starts_early)
             if any(part.logits for part in batch):
                 logits.append(rows)
         if logits:
@@ -94,10 +96,9 @@ class Network:
 
     def follow(self, before: Output, tokens: Array, parts: Sequence[Part]) -> Output:
         """Build the decode after `before` while that runs. `tokens` stand in for the parts'."""
-        output = Output(self.states)
-        state = before.states[0][1] if before.states else None
-        output.logits = self._pass(parts, tokens, state, output, early=False)  # the device is busy
-        output.pending.append(output.logits)
+        output, states = Output(self.states), {slot: s[0] for slot, s in before.states.items()}
+        output.logits = self._pass(parts, tokens, states, output, early=False)  # the device is busy
+        output.pending += [] if isinstance(output.logits, DeviceLogits) else [output.logits]
         return output
 
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
@@ -114,46 +115,65 @@ class Network:
         return batches
 
     def _pass(
-        self, parts: Sequence[Part], tokens: Array, state: Any, output: Output, early: bool
+        self, parts: Sequence[Part], tokens: Array, before: Any, output: Output, early: bool
     ) -> Array:
-        steps = [k.begin([part.spans[g] for part in parts]) for g, k in enumerate(self.kernels)]
+        steps: list[Any] = [
+            k.begin([p.spans[g] for p in parts]) for g, k in enumerate(self.kernels)
+        ]
         positions = np.concatenate([np.arange(p.start, p.start + len(p.tokens)) for p in parts])
         ends = np.cumsum([len(part.tokens) for part in parts])
         rows = [r for p, end in zip(parts, ends, strict=True) for r in range(end - p.logits, end)]
-        recurrent: list[ArraysCache] = []
-
-        def run(inputs: Array, offset: Any, steps: Sequence[Pass]) -> Array:
-            paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
-            kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape), early)
-
-            def build(layer: AttentionLayer | RecurrentLayer) -> Any:
-                if isinstance(layer, AttentionLayer):
-                    group = self.spec.groups[layer.group]
-                    return kind(steps[layer.group], group, layer.layer, offset, pacer)
-                recurrent.append(cache := ArraysCache(len(layer.fields)))
-                if state:
-                    cache.cache = [None if at is None else state[at] for at in layer.fields]
-                return cache
-
-            picked = rows if len(rows) < len(tokens) else None
-            logits = self._weights(inputs, self._layers.caches(build), self.route.shortcuts, picked)
-            return logits.reshape(-1, logits.shape[-1])
-
-        if self._replayer and len(tokens) == len(rows):
-            logits = self._replayer.decode(run, tokens, positions, steps)
+        spans = [
+            StateSpan(part.state, not part.start, len(part.tokens), part.guesses)
+            for part in parts
+            if part.state is not None
+        ]
+        stock = None
+        if self._ragged:
+            steps.append(self.states.begin(spans, before))
+            output.states |= {slot: dict(enumerate(s)) for slot, s in steps[-1].results().items()}
+        elif spans:
+            stock = StockStates(self.states, spans, before)
+        if self.replayer:
+            logits = self.replayer.replay(self._run, tokens, positions, steps, rows)
             if logits is not None:
                 return logits
         # A decode's position is an array, or MLX would make one for each use of the number.
         if len(parts) == 1 and (len(tokens) > 1 or not self.route.paged_decode):
-            logits = run(mx.array(tokens[None]), parts[0].start, steps)
+            inputs, offset = mx.array(tokens[None]), parts[0].start
         else:
-            logits = run(mx.array(tokens[:, None]), mx.array(positions.astype(np.int32)), steps)
+            inputs, offset = mx.array(tokens[:, None]), mx.array(positions.astype(np.int32))
+        logits = self._run(
+            inputs, offset, steps, rows if len(rows) < ends[-1] else None, early, stock
+        )
         output.pending += [array for step in steps for array in step.pending()]
-        if slots := [part.state for part in parts if part.state is not None]:
-            arrays = [array for cache in recurrent for array in cache.cache if array is not None]
-            expected = [((len(parts), *f.shape), f.dtype) for f in self.spec.state]
-            if [(array.shape, dtype_name(array)) for array in arrays] != expected:
-                raise TypeError("the model's recurrent state changes its shape or dtype")
-            output.states.append((slots, arrays))
-            output.pending += arrays
+        if stock:
+            output.states |= stock.results()
+            output.pending += stock.arrays()
         return logits
+
+    def _run(
+        self,
+        inputs: Array,
+        offset: Any,
+        steps: Sequence[Any],
+        rows: list[int] | None = None,
+        early: bool = False,
+        stock: StockStates | None = None,
+    ) -> Array:
+        paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
+        kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape), early)
+        ragged = Recurrence(steps[-1], self.spec.state, inputs.shape[0]) if self._ragged else None
+
+        def build(layer: AttentionLayer | RecurrentLayer) -> Any:
+            if isinstance(layer, AttentionLayer):
+                group = self.spec.groups[layer.group]
+                return kind(steps[layer.group], group, layer.layer, offset, pacer)
+            if ragged:
+                return RaggedCache(ragged, layer.fields)
+            return stock.cache(layer) if stock else ArraysCache(len(layer.fields))
+
+        logits = self._weights(inputs, self._layers.caches(build), self.route.shortcuts, rows)
+        if ragged and ragged.left:
+            raise TypeError("the model updates a recurrent state by code of its own")
+        return logits.reshape(-1, logits.shape[-1])

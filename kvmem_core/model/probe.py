@@ -41,6 +41,10 @@ class Probe:
     def check(self, network: Network, heads: int) -> None:
         """Raise unless a network with empty pools gives the stock logits, but for rounding."""
         self._check_logits(network)
+        if network.replayer:  # its pages have been checked on the same route without replay
+            if network.replayer.problem:
+                raise TypeError(network.replayer.problem)
+            return
         # Eight tokens never reach a packed page, and on real keys the codec's error would hide a
         # small fault. So those pages are checked apart from the model.
         for kernels in (kernels for kernels in network.kernels if kernels.spec.bits < 16):

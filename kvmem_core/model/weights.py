@@ -15,7 +15,7 @@ from kvmem_core.backends.backend import Backend
 from kvmem_core.backends.rebind import mix_in, rebind
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
-from kvmem_core.model import seam
+from kvmem_core.model import recurrent, seam
 from kvmem_core.model.fingerprint import stamps
 from kvmem_core.model.layer_map import dtype_name
 
@@ -55,6 +55,7 @@ class Weights:
         first = module.layers[0]
         for part in reversed(module.modules()):
             rebind(part, scaled_dot_product_attention=seam.attention)
+            recurrent.attach(part)
             if any(isinstance(c, list) and c and c[0] is first for c in part.values()):
                 self._trunk = part
         mix_in(self._trunk, _Trunk)
@@ -65,6 +66,7 @@ class Weights:
         """Return the logits, of the given rows only if there are any. Engines take turns here."""
         with self._lock:
             self._switch.shortcuts = shortcuts
+            recurrent.forget_read()
             vars(self._trunk)["rows"] = None if rows is None else np.array(rows or [0], np.int32)
             logits = self.module(tokens, cache=caches)
             return self._trunk.pick(logits)  # in case the trunk returned more than hidden states

@@ -46,13 +46,15 @@ def random_matrix(dtype, bits, group, outputs, inputs):
         (mx.bfloat16, 8, 32, 64, 160),
         (mx.float16, 4, 128, 65, 896),
         (mx.float32, 8, 64, 20, 192),
+        (mx.bfloat16, 6, 64, 70, 320),
+        (mx.float16, 3, 32, 20, 96),
     ],
 )
 def test_products_and_rows(dtype, bits, group, outputs, inputs):
     matrix, weights, arrays = random_matrix(dtype, bits, group, outputs, inputs)
     for rows in [*range(14), 17, 25, 200]:
         x = np.array(normal(1, rows, inputs))[0]
-        pairs = rows >= {0: 0, 4: product.CODED_ROWS + 1, 8: product.DOT_ROWS}[bits]
+        pairs = rows >= {0: 0, 4: product.CODED_ROWS + 1}.get(bits, product.DOT_ROWS)
         rounds = target.BFLOAT_DOT and dtype == mx.bfloat16 and pairs
         integers = bits == 4 and target.MACHINE == "x86_64"
         tolerance = (0.015 if rounds else 2e-4 if integers else 1e-5) * inputs**0.5
@@ -66,6 +68,17 @@ def test_products_and_rows(dtype, bits, group, outputs, inputs):
         matrix.look_up(np.array([outputs]))
     with pytest.raises(ValueError, match="does not fit"):
         matrix(np.zeros((1, inputs + 1), np.float32))
+
+
+def test_mxfp4_products_and_rows():
+    arrays = mx.quantize(normal(70, 224) * mx.exp(normal(70, 1)), mode="mxfp4")
+    weights = np.array(mx.dequantize(*arrays, mode="mxfp4").astype(mx.float32))
+    matrix = Matrix(Arena(), *arrays, bits=4)
+    for rows in (1, 4, 5, 30):
+        x = np.array(normal(rows, 224))
+        errors = (np.asarray(matrix(x)) - x @ weights.T) / np.linalg.norm(weights, axis=1)
+        assert np.abs(errors).max() < (0.01 if rows >= product.DOT_ROWS else 1e-5)
+    np.testing.assert_array_equal(np.asarray(matrix.look_up(np.array([69, 0]))), weights[[69, 0]])
 
 
 def four_bits(outputs, inputs):

@@ -1,5 +1,4 @@
 import functools
-import os
 
 import mlx.core as mx
 import pytest
@@ -7,12 +6,6 @@ import pytest
 from kvmem_core.backends import select, verdict
 from kvmem_core.backends.metal import attention
 from tests.metal import emulator, on_cuda
-
-
-@pytest.fixture
-def clang():
-    if missing := emulator.missing():
-        (pytest.fail if os.environ.get("KVMEM_TEST_SERVICES") else pytest.skip)(missing)
 
 
 @pytest.fixture

@@ -58,9 +58,9 @@ _real_metal_kernel = mx.fast.metal_kernel
 def missing():
     """Say what this machine lacks to run the emulator, or return None."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return "the Metal emulator needs x86-64 Linux"
+        return "the emulator needs x86-64 Linux"
     if not shutil.which(CLANG) or int(run([CLANG, "-dumpversion"]).split(".")[0]) < 17:
-        return "the Metal emulator needs clang++ 17 or later, on PATH or in CLANGXX"
+        return "the emulator needs clang++ 17 or later, on PATH or in CLANGXX"
     return None
 
 

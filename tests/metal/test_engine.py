@@ -68,7 +68,8 @@ def warnings(caplog):
 def test_a_batch_and_a_restart_give_stock_logits(
     tiny, stock, speed, launches, tmp_path, architecture, bits
 ):
-    folder = tiny(architecture, **SMALL)
+    # MLX's CPU build multiplies 16-bit experts only if they are quantized.
+    folder = tiny(architecture, bits=8 if architecture == "gpt_oss" else None, **SMALL)
     prompts = {"a": MESSAGES, "b": conversation("", "hi"), "c": conversation(text(70, 1), "so")}
     for source in ("none", "disk"):
         with Engine(folder, cache_dir=tmp_path / "cache", kv_bits=bits) as engine:

@@ -28,8 +28,8 @@ def talk(folder, taped, change=None):
         ) as engine,
     ):
         network = inside(engine, lambda core: core.runner.network)
-        replayer = network._replayer
-        network._replayer = replayer if taped else None
+        replayer = network.replayer
+        network.replayer = replayer if taped else None
         if change:
             change(network._weights.module)
         calls = [
@@ -37,7 +37,9 @@ def talk(folder, taped, change=None):
             for messages, count in zip(PROMPTS, (70, 9, 20), strict=True)
         ]
         logits = np.concatenate(list(map(distributions, together(engine, calls))))
-        return logits, {rows for rows, tape in replayer._tapes.items() if tape}
+        return logits, {
+            rows for rows, tape in replayer._tapes.items() if tape
+        } if replayer else set()
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,9 @@ def talk(folder, taped, change=None):
         ("qwen3", {}, {1, 2, 3}),
         ("gemma3_text", {}, {1, 2, 3}),
         ("phi3", {}, {1, 2, 3}),
+        ("qwen3_5", {}, {1, 2, 3}),
+        ("lfm2", {}, {1, 2, 3}),
+        ("granitemoehybrid", {"num_local_experts": 0}, {1, 2, 3}),
         ("qwen3_moe", {}, set()),
     ],
 )

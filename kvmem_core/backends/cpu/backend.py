@@ -7,13 +7,16 @@ from kvmem_core.backends.backend import Backend, Switch
 from kvmem_core.backends.cpu.group import CpuKernels
 from kvmem_core.backends.cpu.layers import accelerate
 from kvmem_core.backends.cpu.replay import TapeReplayer
-from kvmem_core.cache.spec import GroupSpec
+from kvmem_core.backends.cpu.states import CpuStates
+from kvmem_core.backends.weights import left_to_mlx
+from kvmem_core.cache.spec import Field, GroupSpec
 
 
 class CpuBackend(Backend):
     """Its shortcut keeps activations in `HostArray`s, so that most never reach MLX."""
 
     name = "cpu"
+    replays = True
 
     def kernels(self, spec: GroupSpec) -> CpuKernels:
         return CpuKernels(spec)
@@ -23,6 +26,12 @@ class CpuBackend(Backend):
 
     def has_shortcuts(self, mixed: bool) -> bool:
         return mixed
+
+    def states(self, fields: Sequence[Field]) -> CpuStates:
+        return CpuStates(fields)
+
+    def slow_weights(self, module: Any) -> list[str]:
+        return left_to_mlx(module, "_weights")
 
     def replayer(self, kernels: Sequence[Any]) -> TapeReplayer:
         return TapeReplayer(kernels)

@@ -66,25 +66,32 @@ def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
 
 @Kernel
 def _gate(
-    index: int, thread: int, x: int, size: int, linear: int, cubic: int, factor: int, out: int
-) -> None:
-    """`x * sigmoid(linear * x + cubic * x**3) * factor`: both SiLU and the tanh form of GELU."""
+    index: int, thread: int, x: int, size: int, linear: int, cubic: int, bare: int, factor: int,
+    out: int,
+) -> None:  # fmt: skip
+    """`x * sigmoid(linear * x + cubic * x**3) * factor`, or if `bare` without the first `x`."""
     a, b = splat(-LOG2E * real(linear)), splat(-LOG2E * real(cubic))
     for i in range(index * _BLOCK, min(size, (index + 1) * _BLOCK), LANES):
         value = read(x, i, size, FLOAT32)
-        value = value / (1.0 + exp2(value * fma(value * b, value, a)))
+        value = (splat(1.0) if bare else value) / (1.0 + exp2(value * fma(value * b, value, a)))
         if factor:
             value = value * read(factor, i, size, FLOAT32)
         write(out, i, size, FLOAT32, value)
 
 
-def _activate(x: Array, linear: float, cubic: float, factor: Array | None = None) -> Array:
+def _activate(
+    x: Array, linear: float, cubic: float, factor: Array | None = None, bare: bool = False
+) -> Array:
     if factor is not None and factor.shape != x.shape:
         return _activate(x, linear, cubic) * factor
-    out = blank(x.shape, x)
-    work = to_floats(x), out.size, linear, cubic, 0 if factor is None else to_floats(factor), out
+    out, times = blank(x.shape, x), 0 if factor is None else to_floats(factor)
+    work = to_floats(x), out.size, linear, cubic, int(bare), times, out
     launch(_gate, -(-out.size // _BLOCK), 32 * out.size, *work)
     return like(out, x)
+
+
+def sigmoid(x: Array) -> Array:
+    return _activate(x, 1.0, 0.0, bare=True)
 
 
 def silu(x: Array) -> Array:

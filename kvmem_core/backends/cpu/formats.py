@@ -1,5 +1,6 @@
 """The ways in which a panel of 64 columns can be stored, and the code that decodes each."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,6 +70,24 @@ class Walk:
                 vectors = [decode(e.load(INTS, at, 64 * c), part, c) for c in self.columns]
                 self.consume(e.add(first, e.add(e.mul(index, each), part)), vectors)
 
+    def codes(self, address: Value, first: Value, bits: int, decode: Callable[..., Value]) -> None:
+        """One group's codes, which may straddle words. `decode` finds each in the lowest bits."""
+        e, stride = self.e, self.panel.stride
+        words, each = math.lcm(bits, 32) // 32, math.lcm(bits, 32) // bits
+        with e.loop(e.b.udiv(self.panel.group, I64(each))) as index:
+            at = e.add(address, e.mul(index, e.mul(stride, words)))
+            self.prefetch(VECTORS * words)
+            for part in range(each):
+                word, shift = divmod(part * bits, 32)
+                low, vectors = e.add(at, e.mul(stride, word)), []
+                for c in self.columns:
+                    code = e.b.lshr(e.load(INTS, low, 64 * c), ints(shift))
+                    if shift + bits > 32:
+                        high = e.load(INTS, e.add(low, stride), 64 * c)
+                        code = e.b.or_(code, e.b.shl(high, ints(32 - shift)))
+                    vectors.append(decode(code, c))
+                self.consume(e.add(first, e.add(e.mul(index, each), part)), vectors)
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -124,12 +143,31 @@ class Grouped:
 
             factors = {c: (factor(c), factor(VECTORS + c)) for c in w.columns}
 
-            def decode(words: Value, part: int, column: int) -> Value:
-                codes = e.b.lshr(words, ints(self.bits * part))
+            def decode(codes: Value, column: int) -> Value:
                 return e.fma(_lowest_code(e, codes, self.bits), *factors[column])
 
-            first = e.mul(group, panel.group)
-            w.words(e.add(at, header), first, panel.group, 32 // self.bits, decode)
+            w.codes(e.add(at, header), e.mul(group, panel.group), self.bits, decode)
+
+
+@dataclass(frozen=True)
+class Microscaled:
+    """mxfp4 weights. Each group is a row of 8-bit exponents, and its words of 4-bit floats."""
+
+    dtype = "bfloat16"  # which holds each weight exactly
+    rows = DECODED_ROWS
+
+    def walk(self, w: Walk) -> None:
+        e, b, panel = w.e, w.e.b, w.panel
+        with e.loop(b.udiv(panel.depth, panel.group)) as group:
+            at = e.add(panel.address, e.mul(group, e.add(PANEL, e.mul(panel.group, PANEL // 2))))
+            w.prefetch(1)
+            exponents = {c: b.zext(e.load(BYTES, at, LANES * c), INTS) for c in w.columns}
+            scales = {c: b.bitcast(b.shl(x, ints(23)), FLOATS) for c, x in exponents.items()}
+
+            def decode(codes: Value, column: int) -> Value:
+                return b.fmul(_lowest_float(e, codes), scales[column])
+
+            w.codes(e.add(at, PANEL), e.mul(group, panel.group), 4, decode)
 
 
 @dataclass(frozen=True)
@@ -166,7 +204,8 @@ class Paged:
         return e.fma(_lowest_code(e, codes, 4), scale, bias)
 
 
-Format = Dense | Pairs | Grouped | Paged
+Format = Dense | Pairs | Grouped | Microscaled | Paged
+FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6.0)]
 _CODES = floats([float(code) for code in range(16)])
 
 
@@ -178,3 +217,13 @@ def _lowest_code(e: Emitter, codes: Value, bits: int) -> Value:
     if bits == 4 and target.AVX512:
         return _look_up(e, _CODES, codes)
     return e.b.sitofp(e.b.and_(codes, ints(2**bits - 1)), FLOATS)
+
+
+def _lowest_float(e: Emitter, codes: Value) -> Value:
+    b = e.b
+    if target.AVX512:
+        return _look_up(e, floats([float(value) for value in FLOAT4]), codes)
+    size = b.and_(codes, ints(7))
+    normal = b.add(b.shl(size, ints(22)), ints(126 << 23))
+    bits = b.select(e.test(size, "<", 2), b.mul(size, ints(126 << 23)), normal)
+    return b.bitcast(b.or_(bits, b.shl(b.and_(codes, ints(8)), ints(28))), FLOATS)

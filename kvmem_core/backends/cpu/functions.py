@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
-from mlx_lm.models import activations, base, gemma3_text
+from mlx_lm.models import activations, base, gated_delta, gemma3_text
 
 from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu import elementwise
@@ -68,9 +68,45 @@ def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     return np.split(x, indices_or_sections, axis)
 
 
+def _on_host(ours: Function, stock: Function) -> Function:
+    """Use `ours` where the first argument is, or ends with, one of our arrays."""
+
+    def call(first: Any, *args: Any, **options: Any) -> Any:
+        hosted = isinstance(first[-1] if isinstance(first, list) else first, Symbol | HostArray)
+        return (ours if hosted else _through_mlx(stock))(first, *args, **options)
+
+    return call
+
+
+def _concatenate(arrays: list[Array], axis: int = 0) -> Array:
+    full = [array for array in arrays if array.size]  # a convolution's past is empty
+    return full[0] if len(full) == 1 else _through_mlx(mx.concatenate)(arrays, axis)
+
+
+def _unflatten(x: Array, axis: int, shape: tuple[int, ...]) -> Array:
+    return x.reshape(*x.shape[:axis], *shape, *x.shape[axis:][1:])
+
+
+def _normalize_qk(q: Array, k: Array, *, inv_scale: float, eps: float) -> tuple[Array, Array]:
+    weight, eps = np.full(q.shape[-1], inv_scale, np.float32), eps * inv_scale**2
+    return elementwise.rms_norm(q, weight * inv_scale, eps), elementwise.rms_norm(k, weight, eps)
+
+
+_HOSTED: dict[str, Function] = {
+    "concatenate": _concatenate,
+    "contiguous": lambda x: x,  # each kernel sees to that
+    "sigmoid": elementwise.sigmoid,
+    "unflatten": _unflatten,
+}
 _FAST = _StandIn(mx.fast, rms_norm=elementwise.rms_norm, rope=elementwise.rope)
 _REPLACEMENTS = {
-    id(mx): _StandIn(mx, fast=_FAST, split=_split),
+    id(mx): _StandIn(
+        mx, fast=_FAST, split=_split, **{n: _on_host(f, getattr(mx, n)) for n, f in _HOSTED.items()}
+    ),
+    id(gated_delta.normalize_qk): _on_host(_normalize_qk, gated_delta.normalize_qk),
+    id(activations.precise_swiglu): _on_host(
+        lambda _, gate, x: elementwise.swiglu(gate, x), activations.precise_swiglu
+    ),
     id(nn): _StandIn(nn, silu=elementwise.silu, gelu_approx=elementwise.gelu_approx),
     id(nn.silu): elementwise.silu,
     id(nn.gelu_approx): elementwise.gelu_approx,

@@ -157,5 +157,6 @@ def _is_covered(module: Any) -> bool:
         return False
     if "scales" not in module:
         return weight.dtype in _FLOATS and weight.shape[-1] * weight.dtype.size % 4 == 0
-    affine = module.mode == "affine" and module.bits in (4, 8)
-    return affine and module.scales.dtype in _FLOATS and module.biases.dtype == module.scales.dtype
+    if module.mode == "affine":
+        return module.scales.dtype in _FLOATS and module.biases.dtype == module.scales.dtype
+    return module.mode == "mxfp4"

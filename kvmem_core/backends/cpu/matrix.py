@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu import product
-from kvmem_core.backends.cpu.formats import PANEL, Dense, Grouped
+from kvmem_core.backends.cpu.formats import FLOAT4, PANEL, Dense, Grouped, Microscaled
 from kvmem_core.backends.cpu.host import HostArray, blank, to_floats
 from kvmem_core.backends.cpu.memory import Arena
 from kvmem_core.backends.cpu.symbols import Symbol
@@ -21,7 +21,7 @@ Words = NDArray[np.unsignedinteger]
 
 
 class Matrix:
-    """`[outputs, inputs]` weights: plain, or in MLX's affine format if there are scales."""
+    """`[outputs, inputs]` weights: plain, affine if there are biases, or else mxfp4."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Matrix:
         self.outputs = weight.shape[0]
         self.inputs = weight.shape[1] * 8 * weight.dtype.size // self._bits
         panels, groups = -(-self.outputs // PANEL), 1 if scales is None else scales.shape[1]
-        arrays = [weight] if scales is None or biases is None else [scales, biases, weight]
+        arrays = [array for array in (scales, biases, weight) if array is not None]
         sizes = [PANEL * array.nbytes // self.outputs // groups for array in arrays]
         memory = arena.take(panels, groups, sum(sizes))
         self.nbytes, self._address = memory.nbytes, memory.ctypes.data
@@ -49,7 +49,9 @@ class Matrix:
             self._fields.append(field.transpose(0, 3, 1, 2))
             rows = np.ascontiguousarray(array.view(mx.uint8)).view(unit)
             _fill(self._fields[-1], rows.reshape(self.outputs, groups, -1))
-        form = Dense(name) if scales is None else Grouped(bits, name)
+        form: Dense | Grouped | Microscaled = Dense(name) if scales is None else Grouped(bits, name)
+        if scales is not None and biases is None:
+            form = Microscaled()
         group = 2 if scales is None else self.inputs // groups
         self._shape = product.Shape(form, self.inputs, panels, self.nbytes // panels, group)
         self._plan: product.Plan | None = None
@@ -81,11 +83,15 @@ class Matrix:
         """Some rows' values, as an embedding gives them."""
         *factors, words = self._take(rows.ravel())
         if factors:
-            shifts = np.arange(0, 32, self._bits, dtype=np.uint32)
-            codes = (words[..., None] >> shifts) & (2**self._bits - 1)
+            digits = np.unpackbits(words.view(np.uint8), bitorder="little").reshape(-1, self._bits)
+            codes = np.packbits(digits, -1, "little").reshape(*factors[0].shape, self._shape.group)
+        if len(factors) == 2:
             scales, biases = (self._widen(factor)[..., None] for factor in factors)
-            codes = codes.reshape(*scales.shape[:2], self._shape.group)
             values = codes.astype(np.float32) * scales + biases
+        elif factors:
+            values = np.ldexp(
+                np.array(FLOAT4, np.float32)[codes], factors[0][..., None] - np.int32(127)
+            )
         else:
             values = self._widen(words)
         return values.reshape(*rows.shape, self.inputs).view(HostArray)

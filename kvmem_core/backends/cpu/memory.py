@@ -21,6 +21,11 @@ def _map(size: int) -> mmap.mmap:
     return memory
 
 
+def mapped(size: int) -> NDArray[np.uint8]:
+    """Return zeroed memory that goes back to the system with its last view."""
+    return np.frombuffer(_map(size), np.uint8)
+
+
 def release_freed() -> None:
     """glibc keeps what a thread has freed for that thread, and each engine has a new one."""
     with contextlib.suppress(AttributeError):  # another C library
@@ -36,7 +41,7 @@ class Arena:
     def take(self, *shape: int) -> NDArray[np.uint8]:
         size = math.prod(shape)
         if size > len(self._free):
-            self._free = np.frombuffer(_map(max(size, _CHUNK)), np.uint8)
+            self._free = mapped(max(size, _CHUNK))
         taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
         return taken.reshape(shape)
 

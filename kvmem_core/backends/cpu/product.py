@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvmem_core.backends.cpu import codes, target, tiles
 from kvmem_core.backends.cpu.emit import LANES
-from kvmem_core.backends.cpu.formats import PANEL, TILE_ROWS, Dense, Grouped, Pairs
+from kvmem_core.backends.cpu.formats import PANEL, TILE_ROWS, Dense, Grouped, Microscaled, Pairs
 from kvmem_core.backends.cpu.host import Bytes, Floats, HostArray, scratch
 from kvmem_core.backends.cpu.jit import Kernel, record
 from kvmem_core.backends.cpu.threads import THREADS, launch
@@ -19,8 +19,8 @@ BLOCK_ROWS = 96  # rows of the input in a task
 # and a shallow block overlaps that with their arithmetic. Many rows save loads in a deep one.
 SHALLOW, DEEP, DEEP_ROWS = 128, 768, 24
 AHEAD = 4096  # bytes by which prefetching leads a lone tile
-DOT_ROWS = 5  # from this many rows, 8-bit weights are worth expanding to bfloat16 pairs
-CODED_ROWS = 32  # and 4-bit ones, beyond this many
+DOT_ROWS = 5  # from this many rows, quantized weights are worth expanding to bfloat16 pairs
+CODED_ROWS = 32  # and affine 4-bit ones, beyond this many
 
 _ROW = 4 * PANEL
 _NARROW_BLOCK = 16384
@@ -29,7 +29,7 @@ _CODED_FORMS = [Grouped(4, t) for t in ("bfloat16", "float16") if target.MACHINE
 
 
 class Shape(NamedTuple):
-    form: Dense | Grouped
+    form: Dense | Grouped | Microscaled
     inputs: int
     panels: int
     panel_bytes: int
@@ -101,7 +101,7 @@ class Plan:
             step = _share(inputs, DEEP if rows >= DEEP_ROWS else shallow, group)
         if self._coded:
             multiply = codes.multiplier(form.dtype)
-        elif self._paired and isinstance(form, Grouped):
+        elif self._paired and not isinstance(form, Dense):
             expand = tiles.pair_expander(form).address
         elif tiled and form.rows < TILE_ROWS:
             multiply, expand = tiles.multiplier(Dense("float32")), tiles.expander(form).address

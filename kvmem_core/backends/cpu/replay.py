@@ -4,10 +4,10 @@ import functools
 import logging
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from kvmem_core.backends.backend import Run
-from kvmem_core.backends.base import Array, Pass
-from kvmem_core.backends.cpu.group import CpuKernels
+from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu.symbols import Given
 from kvmem_core.backends.cpu.tape import Tape
 
@@ -17,13 +17,18 @@ _TAPES = 16  # one for each size of batch
 
 
 class TapeReplayer:
-    def __init__(self, kernels: Sequence[CpuKernels]) -> None:
+    def __init__(self, kernels: Sequence[Any]) -> None:
         self._kernels = kernels
         self._tapes: dict[int, Tape | None] = {}  # the last used comes last
+        self.problem: str | None = None
 
-    def decode(self, run: Run, tokens: Array, positions: Array, passes: Sequence[Pass]) -> Array:
-        rows, tapes = len(tokens), self._tapes
-        tape = tapes[rows] = tapes.pop(rows) if rows in tapes else self._record(run, rows)
+    def replay(
+        self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
+    ) -> Array:
+        count, tapes = len(tokens), self._tapes
+        if len(rows) < count:  # the logits of a chunk's other rows would cost more than Python
+            return None
+        tape = tapes[count] = tapes.pop(count) if count in tapes else self._record(run, count)
         if len(tapes) > _TAPES:
             del tapes[next(iter(tapes))]
         return tape.replay((tokens, positions, *passes)) if tape else None
@@ -37,7 +42,8 @@ class TapeReplayer:
         passes = [kernels.taped(real) for kernels, real in zip(self._kernels, given, strict=True)]
         try:
             tape.record(functools.partial(run, tokens, positions, passes))
-        except Exception as error:  # noqa: BLE001  a symbol can break model code in any way
-            log.debug("a decode of %d cannot be taped: %r", rows, error)
+        except Exception as error:
+            log.debug("a decode of %d cannot be taped", rows, exc_info=True)
+            self.problem = f"a tape cannot follow the model's code ({type(error).__name__})"
             return None
         return tape

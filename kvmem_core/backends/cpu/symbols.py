@@ -72,7 +72,12 @@ class Symbol(Opaque):
         return self._seen_as(self.view[index])
 
     def reshape(self, *shape: Any) -> "Symbol":
-        return self._seen_as(self.view.reshape(*shape))
+        if not np.may_share_memory(view := self.view.reshape(*shape), self.view):
+            return self.tape.contiguous(self).reshape(*shape)
+        return self._seen_as(view)
+
+    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> "Symbol":
+        return self.reshape(*self.shape[:start_axis], -1, *self.shape[end_axis:][1:])
 
     def transpose(self, *axes: Any) -> "Symbol":
         return self._seen_as(self.view.transpose(*axes))
@@ -91,6 +96,9 @@ class Symbol(Opaque):
 
     def __mul__(self, other: Any) -> "Symbol":
         return self.tape.combine(self, "*", other)
+
+    def __truediv__(self, divisor: float) -> "Symbol":
+        return self * (1 / divisor)
 
     def __iadd__(self, other: Any) -> "Symbol":
         return self.tape.combine(self, "+", other, out=self)

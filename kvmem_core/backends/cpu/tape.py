@@ -83,8 +83,15 @@ class Tape:
         """Copies an array whose rows lie apart."""
         if x.view.flags.c_contiguous:
             return x
-        out = self.blank(x.shape)
-        threads.launch(_copy, len(x), 0, x[0], x.view.strides[0], x.size // len(x), out)
+        sizes = [size for size in x.shape if size > 1]
+        for axis in range(1, len(sizes) + 1):
+            rows = x.view.reshape(math.prod(sizes[:axis]), -1)
+            if rows[0].flags.c_contiguous and np.may_share_memory(rows, x.view):
+                break
+        else:
+            raise TypeError("a tape cannot copy an array with these strides")
+        out, first = self.blank(x.shape), Symbol(self, rows[0], x)
+        threads.launch(_copy, len(rows), 0, first, rows.strides[0], rows.shape[1], out)
         return out
 
     def combine(self, x: Symbol, operator: str, y: Any, out: Symbol | None = None) -> Symbol:
@@ -95,7 +102,8 @@ class Tape:
             y, stride = np.broadcast_to(to_floats(y), width).copy(), 0
         elif y.shape != out.shape or np.may_share_memory(y.view, out.view):
             raise TypeError("a tape cannot combine these arrays")
-        work = x, width, int(operator == "+"), y, stride, out
+        y = self.contiguous(y) if isinstance(y, Symbol) else y
+        work = self.contiguous(x), width, int(operator == "+"), y, stride, out
         threads.launch(_combine, out.size // width, 8 * out.size, *work)
         return out
 

@@ -80,6 +80,7 @@ minimum = instruction(VECTOR, VECTOR, VECTOR)(lambda e, a, b: e.pick(a, "<", b))
 load = instruction(VECTOR)(lambda e, address, i: e.load(FLOATS, address, e.mul(i, 4)))
 store = instruction(NOTHING, INT, INT, VECTOR)(lambda e, to, i, x: e.store(x, to, e.mul(i, 4)))
 get_float = instruction(FLOAT)(lambda e, address, i: e.load(F32, address, e.mul(i, 4)))
+put_float = instruction(NOTHING, INT, INT, FLOAT)(lambda e, to, i, x: e.store(x, to, e.mul(i, 4)))
 get_int = instruction(INT)(lambda e, address, i: e.load(I64, address, e.mul(i, 8)))
 prefetch = instruction(NOTHING)(Emitter.prefetch)
 

@@ -1,6 +1,7 @@
 """The backend for NVIDIA GPUs."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -8,16 +9,19 @@ import mlx.core as mx
 from kvmem_core.backends.backend import Backend, Switch
 from kvmem_core.backends.cuda import driver, layers
 from kvmem_core.backends.cuda.group import CudaKernels
-from kvmem_core.cache.spec import GroupSpec
+from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
+from kvmem_core.backends.cuda.states import CudaStates
+from kvmem_core.backends.weights import left_to_mlx
+from kvmem_core.cache.spec import Field, GroupSpec
 
 log = logging.getLogger("kvmem")
 
 
 class CudaBackend(Backend):
-    """Its shortcut is our own weight product for short passes."""
+    """Its shortcuts are our own kernels for weights, experts and recurrent layers."""
 
     name = "cuda"
-    lookahead = starts_early = True
+    lookahead = starts_early = replays = True
 
     def kernels(self, spec: GroupSpec) -> CudaKernels:
         return CudaKernels(spec)
@@ -30,6 +34,15 @@ class CudaBackend(Backend):
 
     def has_shortcuts(self, mixed: bool) -> bool:
         return True
+
+    def states(self, fields: Sequence[Field]) -> CudaStates:
+        return CudaStates(driver.current_device(), fields)
+
+    def replayer(self, kernels: Sequence[Any]) -> GraphReplayer:
+        return GraphReplayer(driver.current_device(), kernels)
+
+    def slow_weights(self, module: Any) -> list[str]:
+        return left_to_mlx(module, "_ours")
 
 
 def _explain_first_start() -> str:

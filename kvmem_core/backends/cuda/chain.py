@@ -2,6 +2,7 @@
 
 Kernels write into pools that MLX takes for read-only inputs, and MLX runs launches side by side
 unless one reads what another returns. So each takes the result of the one before as an input.
+A replayed pass uses the same pools from a stream of its own, so the two take turns.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,9 +19,11 @@ class Chain:
     def __init__(self) -> None:
         self._last = mx.zeros(TOKEN_SHAPE)
         self.deferred: Callable[[], None] | None = None  # adds a launch that was held back
+        self._unsent = self._unfinished = False
+        self._wait_for_replay: Callable[[], None] | None = None
 
     def end(self) -> mx.array:
-        """Evaluating this runs every launch so far."""
+        """Return an array whose evaluation runs every launch so far."""
         deferred, self.deferred = self.deferred, None
         if deferred:
             deferred()
@@ -35,13 +38,13 @@ class Chain:
         dtype: mx.Dtype = mx.float32,
         scalars: Sequence[int | float] = (),
     ) -> list[mx.array]:
-        outputs = kernel([*inputs, self.end()], blocks, shapes, dtype, scalars)
+        outputs = kernel([*inputs, self._extend()], blocks, shapes, dtype, scalars)
         self._last = outputs[0]
         return outputs
 
     def repeat(self, launch: Launch, *inputs: mx.array) -> mx.array:
         """As `launch`, for a prepared one with one output."""
-        (self._last,) = launch(*inputs, self.end())
+        (self._last,) = launch(*inputs, self._extend())
         return self._last
 
     def start(self, kernel: Kernel, jobs: mx.array, blocks: Blocks, pools: list[mx.array]) -> None:
@@ -51,11 +54,32 @@ class Chain:
 
     def submit(self) -> None:
         """Send every launch so far to the device, without waiting for them."""
-        # A pass that cannot be evaluated must not take all later ones with it.
-        last, self._last = self.end(), mx.zeros(TOKEN_SHAPE)
-        mx.async_eval(last)
-        self._last = last
+        last = self.end()
+        if self._unsent:
+            # A pass that cannot be evaluated must not take all later ones with it.
+            self._last, self._unsent = mx.zeros(TOKEN_SHAPE), False
+            mx.async_eval(last)
+            self._last = last
 
     def wait(self) -> None:
+        """Return once nothing on the device uses the pools."""
+        self._take_turn()
         self.submit()
         mx.eval(self._last)
+        self._unfinished = False
+
+    def give_way(self, wait_for_replay: Callable[[], None]) -> None:
+        """Finish every launch so far, and have the next one call `wait_for_replay` first."""
+        if self._unfinished:
+            self.wait()
+        self._wait_for_replay = wait_for_replay
+
+    def _extend(self) -> mx.array:
+        self._take_turn()
+        self._unsent = self._unfinished = True
+        return self.end()
+
+    def _take_turn(self) -> None:
+        wait, self._wait_for_replay = self._wait_for_replay, None
+        if wait:
+            wait()

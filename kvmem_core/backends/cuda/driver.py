@@ -27,7 +27,7 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: object) -> None:
+def call(name: str, *arguments: object) -> None:
     if status := getattr(_library(), name)(*arguments):
         raise RuntimeError(f"{name} failed with CUDA error {status}")
 
@@ -40,11 +40,11 @@ def _enter_context() -> None:
 def current_device() -> Device:
     _enter_context()
     device = ctypes.c_int()
-    _call("cuCtxGetDevice", ctypes.byref(device))
+    call("cuCtxGetDevice", ctypes.byref(device))
 
     def attribute(key: int) -> int:
         value = ctypes.c_int()
-        _call("cuDeviceGetAttribute", ctypes.byref(value), key, device)
+        call("cuDeviceGetAttribute", ctypes.byref(value), key, device)
         return value.value
 
     capability = attribute(_MAJOR), attribute(_MINOR)
@@ -56,5 +56,5 @@ def pinned_bytes(size: int) -> NDArray[np.uint8]:
     """Host memory that kernels can use at the same address. It is never freed."""
     _enter_context()
     pointer = ctypes.POINTER(ctypes.c_uint8)()
-    _call("cuMemHostAlloc", ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
+    call("cuMemHostAlloc", ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
     return np.ctypeslib.as_array(pointer, (size,))

@@ -11,6 +11,8 @@ from kvmem_core.backends.base import Span
 from kvmem_core.backends.cuda import driver, paged, prefill
 from kvmem_core.backends.cuda.chain import TOKEN_SHAPE, Chain
 from kvmem_core.backends.cuda.jit import Kernel, page_constants
+from kvmem_core.backends.cuda.recorded import RecordedPass
+from kvmem_core.backends.cuda.recording import Recorder
 from kvmem_core.backends.cuda.storage import DeviceStorage, jobs
 from kvmem_core.backends.tables import SpanTable, span_tables
 from kvmem_core.cache.spec import PAGE, GroupSpec
@@ -45,6 +47,11 @@ class CudaKernels:
     def begin(self, spans: Sequence[Span]) -> "_Pass":
         self.chain.submit()
         return _Pass(self, spans)
+
+    def recorded(self, recorder: Recorder, place: int) -> RecordedPass:
+        if not self.fused:
+            raise TypeError("the paged kernel does not cover this attention")
+        return RecordedPass(self, recorder, place)
 
     def seal(self, exact: Sequence[int], packed: Sequence[int]) -> None:
         sources, targets = self.exact.addresses(exact), self.packed.addresses(packed)
@@ -90,7 +97,7 @@ class _Pass:
     def __init__(self, kernels: CudaKernels, spans: Sequence[Span]) -> None:
         self._kernels, self._spec, self._chain = kernels, kernels.spec, kernels.chain
         self._dtype = kernels.dtype
-        self._tables = span_tables(self._spec, spans)
+        self.tables = span_tables(self._spec, spans)
         self._rows = sum(int(span.count) for span in spans)
         # RoPE leaves a lone chunk's queries and keys with the heads outermost. A lazy array does
         # not tell its layout, so this is a guess, and where it is wrong MLX copies them.
@@ -114,7 +121,7 @@ class _Pass:
         heads = queries.shape[1]
         route = self._routes.get(heads)
         if route is None:
-            route = self._routes[heads] = _Route(kernels.attention(heads), self._tables)
+            route = self._routes[heads] = _Route(kernels.attention(heads), self.tables)
 
         pools = kernels.exact.arrays[layer], kernels.packed.arrays[layer]
         unused = keys = values = kernels.unused
@@ -141,7 +148,7 @@ class _Pass:
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
     def fetch(self, layer: int, span: int) -> tuple[mx.array, mx.array | None]:
-        return self._gather(layer, self._tables[span], self._dtype)
+        return self._gather(layer, self.tables[span], self._dtype)
 
     def pending(self) -> list[mx.array]:
         return [self._chain.end()]
@@ -154,7 +161,7 @@ class _Pass:
 
     @cached_property
     def _places(self) -> mx.array:
-        return mx.array(np.concatenate([table.places() for table in self._tables], dtype=np.int32))
+        return mx.array(np.concatenate([table.places() for table in self.tables], dtype=np.int32))
 
     def _append_held(self) -> None:
         assert self._held is not None
@@ -181,7 +188,7 @@ class _Pass:
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         outputs = []
-        for table in self._tables:
+        for table in self.tables:
             keys, values = self._gather(layer, table, queries.dtype)
             if values is None:
                 values = keys[..., : self._spec.value_dim]

@@ -36,12 +36,15 @@ def page_constants(spec: GroupSpec) -> Constants:
 
 
 def _read(name: str) -> str:
-    text = (resources.files(__package__) / "src" / name).read_text()
+    return _with_includes((resources.files(__package__) / "src" / name).read_text())
+
+
+def _with_includes(text: str) -> str:
     return re.sub(r'^#include "(.+)"$', lambda match: _read(match[1]), text, flags=re.MULTILINE)
 
 
 class Kernel:
-    """`src/<file>.cu`. Its parameters are the inputs, the outputs and the scalars, in order."""
+    """`src/<file>.cu`, or `text`. Its parameters are the inputs, the outputs and the scalars."""
 
     def __init__(
         self,
@@ -53,8 +56,9 @@ class Kernel:
         resident: int = 1,
         shared: int = 0,
         macros: Mapping[str, str] | None = None,
+        text: str | None = None,
     ) -> None:
-        self._device, self._threads, self._shared = device, threads, shared
+        self._device, self.threads, self.shared = device, threads, shared
         lines = [
             f"constexpr int {key} = {value};"
             if isinstance(value, int)
@@ -62,14 +66,14 @@ class Kernel:
             for key, value in {**constants, "SHARED_BYTES": shared}.items()
         ]
         lines += [f"#define {key} {value}" for key, value in (macros or {}).items()]
-        body = "\n".join([*lines, _read(f"{file}.cu")])
+        body = "\n".join([*lines, _with_includes(text) if text else _read(f"{file}.cu")])
         entry = f'extern "C" __global__ void __launch_bounds__({threads}, {resident})'
         # The name is also the key of the compiled file.
         self.name = f"kvmem_{file}_{hashlib.sha256((entry + body).encode()).hexdigest()[:16]}"
         self.source = f"#define KERNEL {entry} {self.name}\n{body}"
 
     @cached_property
-    def _binary(self) -> bytes:
+    def binary(self) -> bytes:
         return nvrtc.compiled(self.name, self.source, self._device.capability)
 
     def prepared(
@@ -97,13 +101,13 @@ class Kernel:
     ) -> list[mx.array]:
         return mx.fast.precompiled_cuda_kernel(
             name=self.name,
-            compiled_source=self._binary,
+            compiled_source=self.binary,
             inputs=inputs,
             output_shapes=shapes,
             output_dtypes=[dtype] * len(shapes),
             scalars=scalars,
-            grid=(blocks[0] * self._threads, blocks[1], blocks[2]),
-            threadgroup=(self._threads, 1, 1),
-            shared_memory=self._shared,
+            grid=(blocks[0] * self.threads, blocks[1], blocks[2]),
+            threadgroup=(self.threads, 1, 1),
+            shared_memory=self.shared,
             ensure_row_contiguous=True,
         )

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from kvmem_core.backends.cuda import recording
 from kvmem_core.backends.cuda.driver import Device
-from kvmem_core.backends.cuda.jit import Kernel, Launch
+from kvmem_core.backends.cuda.jit import Constants, Kernel, Launch
+from kvmem_core.backends.cuda.recording import Command, Frame
 
 Shape = tuple[int, ...]
 
@@ -23,6 +25,8 @@ class Format(NamedTuple):
     dtype: mx.Dtype
     inputs: int
     group: int  # inputs with one scale, or 0 for plain weights
+    bits: int = 4  # of a code
+    microscaled: bool = False  # mxfp4: codes are floats, and scales are powers of two
 
     @property
     def supported(self) -> bool:
@@ -32,29 +36,69 @@ class Format(NamedTuple):
 
 class _Tuning(NamedTuple):
     rows: int  # outputs of a block
-    resident: int  # blocks on a processor, which bounds their registers
+    warps: int  # of a block, at most
+    resident: int  # warps on a processor, which bounds their registers
 
 
 # By whether the weights are quantized, and the tiles of eight tokens. The fastest on an H200.
 _TUNINGS = {
-    (False, 1): _Tuning(16, 4),
-    (False, 2): _Tuning(16, 3),
-    (False, 4): _Tuning(16, 2),
-    (False, 8): _Tuning(16, 2),
-    (True, 1): _Tuning(16, 4),
-    (True, 2): _Tuning(32, 2),
-    (True, 4): _Tuning(32, 2),
-    (True, 8): _Tuning(32, 1),
+    (False, 1): _Tuning(16, 8, 32),
+    (False, 2): _Tuning(16, 8, 24),
+    (False, 4): _Tuning(16, 8, 16),
+    (False, 8): _Tuning(16, 8, 16),
+    (True, 1): _Tuning(16, 16, 32),
+    (True, 2): _Tuning(32, 16, 20),
+    (True, 4): _Tuning(32, 16, 16),
+    (True, 8): _Tuning(32, 8, 8),
 }
 
 
+def _format_kernel(
+    device: Device,
+    file: str,
+    form: Format,
+    constants: Constants,
+    macros: dict[str, str],
+    **more: int,
+) -> Kernel:
+    layout = {"BITS": form.bits if form.group else 16, "MICROSCALED": int(form.microscaled)}
+    constants = {"T": form.dtype, "GROUP": form.group or 1, **layout, **constants}
+    factors = str(2 - form.microscaled if form.group else 0)
+    return Kernel(device, file, constants, macros={"FACTORS": factors, **macros}, **more)  # type: ignore[arg-type]
+
+
 @cache
-def linear_kernel(device: Device, dtype: mx.Dtype, group: int, count: int, tiles: int) -> Kernel:
-    rows, resident = _TUNINGS[group > 0, tiles]
-    constants = {"GROUP": group or 1, "TOKEN_TILES": tiles, "ROWS": rows}
-    each = " ".join(f"f({number})" for number in range(count))
-    macros = {"QUANTIZED": str(int(group > 0)), "EACH(f)": each}
-    return Kernel(device, "linear", {"T": dtype, **constants}, resident=resident, macros=macros)
+def linear_kernel(
+    device: Device, form: Format, count: int, tiles: int, experts: bool = False
+) -> Kernel:
+    """Make the kernel for `count` matrices, and `tiles` times eight tokens."""
+    rows, most, resident = _TUNINGS[form.group > 0, tiles]
+    # Each turn of a warp waits for memory. So there are as few as can be, and no warp is idle.
+    turns = -(-form.inputs // (256 if form.group else 128))
+    warps = -(-turns // -(-turns // most))
+    resident = min(resident, 16) if form.group and form.bits > 4 else resident
+    constants = {"TOKEN_TILES": tiles, "ROWS": rows, "WARPS": warps}
+    macros = {"EXPERTS": str(int(experts)), "EACH(f)": " ".join(f"f({n})" for n in range(count))}
+    sizes = {"threads": 32 * warps, "resident": min(16, max(1, resident // warps))}
+    return _format_kernel(device, "linear", form, constants, macros, **sizes)
+
+
+@cache
+def embed_kernel(device: Device, form: Format) -> Kernel:
+    return _format_kernel(device, "embed", form, {}, {})
+
+
+def blocks_for(form: Format, outputs: Shape, tiles: int) -> int:
+    return sum(-(-count // _TUNINGS[form.group > 0, tiles].rows) for count in outputs)
+
+
+def _command(device: Device, form: Format, outputs: Shape, tokens: int) -> Command:
+    tiles = 1 << ((tokens - 1) // 8).bit_length()  # few sizes, since each is compiled
+    kernel, blocks = (
+        linear_kernel(device, form, len(outputs), tiles),
+        blocks_for(form, outputs, tiles),
+    )
+    return Command(kernel, (blocks, 1, 1), (), [*outputs, tokens, form.inputs])
 
 
 @lru_cache(maxsize=1024)  # every layer asks for the same few
@@ -62,14 +106,8 @@ def _launch(device: Device, form: Format, outputs: Shape, shape: Shape) -> Launc
     tokens = math.prod(shape[:-1])
     if shape[-1] != form.inputs or not 0 < tokens <= MAX_TOKENS:
         return None
-    tiles = 1 << ((tokens - 1) // 8).bit_length()  # few sizes, since each is compiled
-    rows = _TUNINGS[form.group > 0, tiles].rows
-    return linear_kernel(device, form.dtype, form.group, len(outputs), tiles).prepared(
-        (sum(-(-count // rows) for count in outputs), 1, 1),
-        [(*shape[:-1], count) for count in outputs],
-        form.dtype,
-        [*outputs, tokens, form.inputs],
-    )
+    kernel, blocks, _, scalars = _command(device, form, outputs, tokens)
+    return kernel.prepared(blocks, [(*shape[:-1], count) for count in outputs], form.dtype, scalars)
 
 
 class Products:
@@ -78,15 +116,37 @@ class Products:
     def __init__(
         self, device: Device, form: Format, matrices: Sequence[Sequence[mx.array]]
     ) -> None:
-        self._dtype = form.dtype
+        self._device, self._form = device, form
         self._arrays = [array for matrix in matrices for array in matrix]
-        outputs = tuple(matrix[0].shape[0] for matrix in matrices)
-        self._launch = lru_cache(maxsize=8)(partial(_launch, device, form, outputs))
+        self._outputs = tuple(matrix[0].shape[0] for matrix in matrices)
+        self._launch = lru_cache(maxsize=8)(partial(_launch, device, form, self._outputs))
 
     def __call__(self, x: mx.array) -> list[mx.array] | None:
-        """`x @ weights.T` for each matrix, or None if `x` is too long or of another dtype.
+        """Return `x @ weights.T` for each matrix, or None if `x` is too long or of another dtype.
 
-        A token's result does not depend on the others.
+        A token's result depends on the others only by whether there are more than 32.
         """
-        launch = self._launch(x.shape)
-        return launch(x, *self._arrays) if launch and x.dtype == self._dtype else None
+        if x.dtype != self._form.dtype:
+            return None
+        if not (recorder := recording.current.get()):
+            return launch(x, *self._arrays) if (launch := self._launch(x.shape)) else None
+        if x.size != recording.ROWS * self._form.inputs:
+            return None
+
+        def build(frame: Frame, address: int) -> Command:
+            command = _command(self._device, self._form, self._outputs, frame.rows)
+            return command._replace(inputs=[address, *self._arrays])
+
+        shapes = [(*x.shape[:-1], count) for count in self._outputs]
+        return recorder.call([x], shapes, x.dtype, build)
+
+    def look_up(self, tokens: mx.array) -> mx.array:
+        """Return the only matrix's rows for `[rows, 1]` tokens, as an embedding does."""
+        form, each = self._form, tokens.size // len(tokens)
+
+        def build(frame: Frame, address: int) -> Command:
+            kernel, blocks = embed_kernel(self._device, form), (frame.rows * each, 1, 1)
+            return Command(kernel, blocks, [address, *self._arrays], [*self._outputs, form.inputs])
+
+        shape = *tokens.shape, form.inputs
+        return recording.launch([tokens.astype(mx.int32)], [shape], form.dtype, build)[0]

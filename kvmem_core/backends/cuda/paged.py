@@ -35,7 +35,7 @@ class _Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    inputs: tuple[mx.array, mx.array, mx.array]  # the table, the scratch and the counters
+    inputs: tuple[mx.array, ...]  # the table, the scratch and the counters
     size: tuple[int, int]  # its blocks, and the length of its table
 
 
@@ -75,6 +75,11 @@ class PagedAttention:
         self.launch = lru_cache(maxsize=32)(partial(_launch, self.kernel, spec, group))
 
     def plan(self, tables: Sequence[SpanTable]) -> Plan:
+        table, blocks = self.table(tables)
+        return Plan((mx.array(table), *self.workspace), (blocks, len(table)))
+
+    def table(self, tables: Sequence[SpanTable], padded: bool = False) -> tuple[np.ndarray, int]:
+        """Return the kernel's table, and its blocks. With `padded` there are few such numbers."""
         tiles = self._tiles(tables)
         most = self._split_size([tile.pages for tile in tiles])
         items, parts = [], 0
@@ -88,11 +93,14 @@ class PagedAttention:
             parts += splits if splits > 1 else 0
         if parts > self._parts:
             self._reserve(2 * parts)
-        rows = np.array(items, np.int32)
-        rows[:, 6] += len(items) * _ITEM_INTS
+        count = (
+            self._wave << ((len(items) - 1) // self._wave).bit_length() if padded else len(items)
+        )
+        rows = np.zeros((count, _ITEM_INTS), np.int32)
+        rows[: len(items)] = items
+        rows[:, 6] += count * _ITEM_INTS
         table = np.concatenate([rows.ravel(), *(table.slots for table in tables)], dtype=np.int32)
-        size = len(items) * self._spec.kv_heads, len(table)
-        return Plan((mx.array(table), self._scratch, self._arrivals), size)
+        return table, count * self._spec.kv_heads
 
     def _tiles(self, tables: Sequence[SpanTable]) -> list[_Tile]:
         tiles, slots = [], 0
@@ -118,5 +126,5 @@ class PagedAttention:
 
     def _reserve(self, parts: int) -> None:
         self._parts = parts
-        self._scratch = mx.zeros((parts, self._spec.kv_heads, self._partial_floats))
-        self._arrivals = mx.zeros((parts, self._spec.kv_heads), mx.int32)
+        scratch = mx.zeros((parts, self._spec.kv_heads, self._partial_floats))
+        self.workspace = scratch, mx.zeros((parts, self._spec.kv_heads), mx.int32)  # and counters

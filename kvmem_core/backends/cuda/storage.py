@@ -39,15 +39,26 @@ def jobs(sources: Addresses, targets: Addresses, size: int = 0) -> mx.array:
     return mx.array(table)
 
 
+@cache
+def _kernel(device: driver.Device, file: str, threads: int) -> Kernel:
+    return Kernel(device, file, {}, threads=threads)
+
+
+def locate(device: driver.Device, arrays: Sequence[mx.array]) -> list[int]:
+    """Evaluate contiguous arrays, and return their addresses. One that the host reads moves."""
+    mx.eval(arrays)
+    found = [_kernel(device, "locate", 1)([x], (1, 1, 1), [(1,)], mx.int64)[0] for x in arrays]
+    mx.eval(found)
+    return [address.item() for address in found]
+
+
 class DeviceStorage:
     def __init__(self, device: driver.Device, chain: Chain, layers: int, row_bytes: int) -> None:
         self.row_bytes = row_bytes
-        self._chain = chain
-        self._locator = Kernel(device, "locate", {}, threads=1)
-        self._mover = Kernel(device, "move", {})
+        self._device, self._chain, self._mover = device, chain, _kernel(device, "move", 256)
         self._layer_bytes = row_bytes // layers
         self._capacity = 0
-        self._bases = np.zeros(layers, np.int64)
+        self.bases = np.zeros(layers, np.int64)
         self.arrays = [self._allocate(0)] * layers
 
     def addresses(self, slots: Sequence[int]) -> Addresses:
@@ -56,7 +67,7 @@ class DeviceStorage:
         # Nothing checks an address on the device.
         if len(index) and not 0 <= index.min() <= index.max() < self._capacity:
             raise IndexError(f"a slot is outside the pool's {self._capacity}")
-        return (index[:, None] * self._layer_bytes + self._bases).ravel()
+        return (index[:, None] * self._layer_bytes + self.bases).ravel()
 
     def resize(self, capacity: int) -> None:
         self._chain.wait()
@@ -65,11 +76,10 @@ class DeviceStorage:
         offsets = np.arange(kept) * self._layer_bytes
         for layer in range(len(self.arrays)):
             new = self._allocate(capacity)
-            (address,) = self._locator([new], (1, 1, 1), [(1,)], mx.int64)
-            base = address.item()
-            self._move(self._bases[layer] + offsets, base + offsets)
+            (base,) = locate(self._device, [new])
+            self._move(self.bases[layer] + offsets, base + offsets)
             self._chain.wait()
-            self.arrays[layer], self._bases[layer] = new, base
+            self.arrays[layer], self.bases[layer] = new, base
         self._capacity = capacity
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:

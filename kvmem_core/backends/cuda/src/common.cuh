@@ -14,6 +14,25 @@ using i64 = long long;
 using After = const void*;
 using Token = void*;
 
+constexpr u32 ALL_LANES = 0xffffffff;
+
+// In a replayed pass on Hopper, a kernel starts while those before it still run. Until this call
+// it may touch only what no kernel of the pass writes. Anywhere else, the call does nothing.
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+// An integer that is ordered as the float is.
+DEVICE u32 sortable(float x) {
+  u32 bits = __float_as_uint(x);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
 template <class A, class B>
 constexpr bool SAME = false;
 template <class A>

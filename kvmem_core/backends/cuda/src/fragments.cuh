@@ -3,7 +3,6 @@
 #include "layout.cuh"
 #include "pairs.cuh"
 
-constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2E = 1.4426950408889634f;
 // The running maximum starts finite, so that a row with nothing to see gives no NaN.
 constexpr float LOWEST = -1e30f;
@@ -13,16 +12,6 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-}
-
-DEVICE u32 pair(float low, float high) {
-  u32 both;
-  if constexpr (BF16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  }
-  return both;
 }
 
 // `key(tile, column)` is the position of a score, and `positions` those of the lane's two rows.

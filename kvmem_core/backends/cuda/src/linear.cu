@@ -1,77 +1,80 @@
-// A few rows of input times up to three weight matrices, plain or in MLX's affine 4-bit format.
+// A few rows of input times some weight matrices, or with EXPERTS, stacks of them (experts.py).
 //
 // A block takes ROWS outputs of one matrix, and its warps share out the inputs. Weights go from
-// memory straight into fragments: the order of a sum is free, so a lane takes any 16 bytes of a
-// row, and the inputs that go with them. EACH(f) applies f to the number of each matrix.
+// memory straight into fragments: the order of a sum is free, so a lane takes any piece of a row,
+// and the inputs that go with it. EACH(f) applies f to the number of each matrix.
 
-#include "common.cuh"
-#include "pairs.cuh"
+#include "weights.cuh"
 
-constexpr bool PACKED = QUANTIZED;
-constexpr int WARPS = 8;
 constexpr int ROW_TILES = ROWS / 16;
-constexpr int PIECE = PACKED ? 32 : 8;  // weights in a lane's 16 bytes
-constexpr int DEPTH = PACKED ? 2 : 4;   // pieces of each row that a lane asks for at once
+constexpr int DEPTH = PACKED ? 2 : 4;    // pieces of each row that a lane asks for at once
+constexpr int PREFETCH_BYTES = 16 << 20;  // by all the blocks that can wait at once
 
-struct Matrix {
-  const uint4* weights;
-  const u16* scales;
-  const u16* biases;
+// A block's work.
+struct Job {
+  Matrix matrix;
   T* out;
-  int outputs;
+  int outputs, first;
+  i64 base;          // the rows of the experts before its own
+  const int* order;  // the row of the result for each of its tokens
+  int tokens, sharing;
+
+  DEVICE int result_row(int token) const { return EXPERTS ? order[token] : token; }
 };
 
-struct Piece {
-  u32 words[4];
-  u32 scale, bias;  // each twice
-
-  // Eight weights. Codes come in the order 0 4, 1 5, 2 6, 3 7.
-  DEVICE uint4 eight(int index) const {
-    if (!PACKED) return {words[0], words[1], words[2], words[3]};
-    auto value = [&](int shift) {
-      u32 codes = add_pair(words[index] >> shift & 0x000f000f | POWER, POWER | SIGNS);
-      return fma_pair(codes, scale, bias);
-    };
-    return {value(0), value(4), value(8), value(12)};
-  }
-};
-
-// Past the end of a row, it is zeros.
-DEVICE Piece load_piece(const Matrix& m, int row, int piece, int inputs) {
-  Piece p = {};
-  if (piece * PIECE >= inputs) return p;
-  uint4 words = __ldcs(m.weights + i64(row) * (inputs / PIECE) + piece);
-  p = {{words.x, words.y, words.z, words.w}};
-  if (PACKED) {
-    i64 group = i64(row) * (inputs / GROUP) + piece * PIECE / GROUP;
-    p.scale = __ldg(m.scales + group) * 0x10001u;
-    p.bias = __ldg(m.biases + group) * 0x10001u;
-  }
-  return p;
+// Asks for the block's weights while the kernel before is still running.
+DEVICE void prefetch_weights(const Job& job, int inputs) {
+  i64 start = (job.base + job.first) * inputs;
+  int all = min(ROWS, job.outputs - job.first) * inputs;
+  int count = min(all, PREFETCH_BYTES / int(min(gridDim.x, 512u)) / BITS * 8);
+  auto ask = [](const void* array, i64 offset, int bytes) {
+    for (int i = 128 * threadIdx.x; i < bytes; i += 128 * 32 * WARPS) {
+      prefetch_line((const u8*)array + offset + i);
+    }
+  };
+  ask(job.matrix.weights, start * BITS / 8, count / 8 * BITS);
+  if (PACKED) ask(job.matrix.scales, start / GROUP * SCALE_BYTES, count / GROUP * SCALE_BYTES);
+  if (PACKED && !MICROSCALED) ask(job.matrix.biases, start / GROUP * 2, count / GROUP * 2);
 }
 
 // In the order of `Piece::eight`.
 template <bool ALIGNED>
 DEVICE uint4 load_inputs(const u16* at) {
   auto two = [&](int i) { return at[i] | u32(at[i + 1]) << 16; };
-  uint4 x = ALIGNED ? __ldg((const uint4*)at) : uint4{two(0), two(2), two(4), two(6)};
-  if (!PACKED) return x;
+  uint4 x = ALIGNED ? *(const uint4*)at : uint4{two(0), two(2), two(4), two(6)};
+  if (!SHUFFLED) return x;
   return {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
           __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)};
 }
 
 // Rows and tokens past the last repeat it, and are not stored.
 template <bool ALIGNED>
-DEVICE void multiply(float (&sums)[TOKEN_TILES][ROW_TILES][4], const Matrix& m, int first,
-                     const u16* x, int tokens, int inputs) {
+DEVICE void multiply(float (&sums)[TOKEN_TILES][ROW_TILES][4], const Job& job, const u16* x,
+                     int inputs) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  u32 starts[TOKEN_TILES];
+  UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
+    starts[tile] = job.result_row(min(8 * tile + g, job.tokens - 1)) / job.sharing * inputs;
+  }
   for (int start = threadIdx.x / 32 * 4 * DEPTH; start * PIECE < inputs;
        start += WARPS * 4 * DEPTH) {
+    // The loads of scales would take longer than those of the codes, so a row's lanes share them.
+    constexpr bool SHARED = GROUP >= 64;
     Piece pieces[DEPTH][2 * ROW_TILES];
-    UNROLL for (int d = 0; d < DEPTH; d++) {
-      UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) {
-        int row = min(first + 8 * r + g, m.outputs - 1);
-        pieces[d][r] = load_piece(m, row, start + 4 * d + t, inputs);
+    u32 factors[DEPTH][2 * ROW_TILES];
+    UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) {
+      i64 row = job.base + min(job.first + 8 * r + g, job.outputs - 1);
+      UNROLL for (int d = 0; d < DEPTH; d++) {
+        pieces[d][r] = load_piece(job.matrix, row, start + 4 * d + t, inputs);
+        int piece = start + (SHARED ? 2 * t : 4 * d + t);
+        if (!SHARED || !d) factors[d][r] = load_factors(job.matrix, row, piece * PIECE, inputs);
+      }
+    }
+    if (!EXPERTS && start < WARPS * 4 * DEPTH) await_inputs();  // with the first weights on their way
+    UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) {
+      UNROLL for (int d = 0; d < DEPTH; d++) {
+        int owner = 4 * g + 2 * d + t / 2;
+        pieces[d][r].take(SHARED ? __shfl_sync(ALL_LANES, factors[0][r], owner) : factors[d][r]);
       }
     }
     UNROLL for (int d = 0; d < DEPTH; d++) {
@@ -80,7 +83,7 @@ DEVICE void multiply(float (&sums)[TOKEN_TILES][ROW_TILES][4], const Matrix& m, 
         uint4 w[2 * ROW_TILES];
         UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) w[r] = pieces[d][r].eight(i);
         UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
-          const u16* at = x + min(8 * tile + g, tokens - 1) * inputs + column + 8 * i;
+          const u16* at = x + starts[tile] + column + 8 * i;
           uint4 b = column < inputs ? load_inputs<ALIGNED>(at) : uint4{};
           UNROLL for (int r = 0; r < ROW_TILES; r++) {
             uint4 low = w[2 * r], high = w[2 * r + 1];
@@ -94,13 +97,11 @@ DEVICE void multiply(float (&sums)[TOKEN_TILES][ROW_TILES][4], const Matrix& m, 
 }
 
 // Adds up the warps' sums, in a fixed order.
-DEVICE void store(const float (&sums)[TOKEN_TILES][ROW_TILES][4], const Matrix& m, int first,
-                  int tokens) {
+DEVICE void store(const float (&sums)[TOKEN_TILES][ROW_TILES][4], const Job& job) {
   __shared__ float parts[WARPS][8][ROWS + 4];
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  int token = threadIdx.x / ROWS, row = threadIdx.x % ROWS;
   UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
-    if (8 * tile >= tokens) break;
+    if (8 * tile >= job.tokens) break;
     if (tile) __syncthreads();
     UNROLL for (int r = 0; r < ROW_TILES; r++) {
       UNROLL for (int e = 0; e < 4; e++) {
@@ -108,38 +109,50 @@ DEVICE void store(const float (&sums)[TOKEN_TILES][ROW_TILES][4], const Matrix& 
       }
     }
     __syncthreads();
-    if (token < 8 && 8 * tile + token < tokens && first + row < m.outputs) {
+    for (int i = threadIdx.x; i < 8 * ROWS; i += 32 * WARPS) {
+      int token = i / ROWS, row = i % ROWS;
+      if (8 * tile + token >= job.tokens || job.first + row >= job.outputs) continue;
       float sum = 0;
       UNROLL for (int warp = 0; warp < WARPS; warp++) sum += parts[warp][token][row];
-      m.out[i64(8 * tile + token) * m.outputs + first + row] = T(sum);
+      job.out[i64(job.result_row(8 * tile + token)) * job.outputs + job.first + row] = T(sum);
     }
   }
 }
 
-#if QUANTIZED
-#define PARAMETERS(n) const uint4 *weights##n, const u16 *scales##n, const u16 *biases##n,
-#define ARRAYS(n) weights##n, scales##n, biases##n
-#else
-#define PARAMETERS(n) const uint4 *weights##n,
-#define ARRAYS(n) weights##n, nullptr, nullptr
-#endif
 #define OUT(n) T *out##n,
 #define OUTPUTS(n) int outputs##n,
-#define FIND(n)                                        \
-  if (rest >= 0) {                                     \
-    m = {ARRAYS(n), out##n, outputs##n}, first = rest; \
-    rest -= (outputs##n + ROWS - 1) / ROWS * ROWS;     \
+#define FIND(n)                                    \
+  if (rest >= 0) {                                 \
+    job = {ARRAYS(n), out##n, outputs##n, rest};   \
+    rest -= (outputs##n + ROWS - 1) / ROWS * ROWS; \
   }
+#if EXPERTS
+#define ROUTING const int *order, const int4 *tiles,
+#else
+#define ROUTING
+#endif
 
-KERNEL(const u16* x, EACH(PARAMETERS) EACH(OUT) EACH(OUTPUTS) int tokens, int inputs) {
-  Matrix m;
-  int rest = blockIdx.x * ROWS, first;
+// `count` is the number of tokens, or with EXPERTS, of the pairs that share a row of `x`.
+KERNEL(ROUTING const u16* x, EACH(PARAMETERS) EACH(OUT) EACH(OUTPUTS) int count, int inputs) {
+  Job job;
+  int rest = blockIdx.x * ROWS;
   EACH(FIND)
+#if EXPERTS
+  await_inputs();
+  int4 tile = tiles[blockIdx.y];
+  if (!tile.z) return;
+  job.base = i64(tile.x) * job.outputs, job.order = order + tile.y;
+  job.tokens = tile.z, job.sharing = count;
+#else
+  job.tokens = count, job.sharing = 1;
+  if (inputs > WARPS * 4 * DEPTH * PIECE) prefetch_weights(job, inputs);
+#endif
   float sums[TOKEN_TILES][ROW_TILES][4] = {};
   if (u64(x) % 16 == 0) {
-    multiply<true>(sums, m, first, x, tokens, inputs);
+    multiply<true>(sums, job, x, inputs);
   } else {  // a slice of an array can start anywhere
-    multiply<false>(sums, m, first, x, tokens, inputs);
+    multiply<false>(sums, job, x, inputs);
   }
-  store(sums, m, first, tokens);
+  await_inputs();  // for a warp that had no inputs
+  store(sums, job);
 }

@@ -26,13 +26,7 @@ DEVICE uint4 scale_columns(uint4 a, u32 low, u32 high) {
 // The pair of codes at `index`, each plus POWER. One more product takes that off again, which is
 // cheaper than a subtraction for every code.
 DEVICE u32 decode(u32 word, int index) {
-  auto with_power = [&](u32 bits) {
-    u32 d;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;"
-        : "=r"(d)
-        : "r"(word >> (index * BITS)), "r"(bits * 0x10001), "r"(POWER));
-    return d;
-  };
+  auto with_power = [&](u32 bits) { return masked_or(word >> index * BITS, bits * 0x10001, POWER); };
   if constexpr (BF16 && BITS == 8) {
     // bfloat16 has room for seven bits. The eighth lands in the exponent, making 128 into 256.
     return add_pair(with_power(0x7f), add_pair(with_power(0x80), 0x43804380 | SIGNS));

@@ -53,9 +53,7 @@ struct Merged {
 
 template <int BYTES>
 DEVICE void prefetch(const void* from) {
-  for (int i = threadIdx.x % 32 * 128; i < BYTES; i += 32 * 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"((const u8*)from + i));
-  }
+  for (int i = threadIdx.x % 32 * 128; i < BYTES; i += 32 * 128) prefetch_line((const u8*)from + i);
 }
 
 // A warp's pages. The next keys travel while the values are used, and the other way round.
@@ -182,6 +180,7 @@ KERNEL(const T* queries, const T* sinks, const T* keys, const T* values, void* e
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *(Shared*)memory;
   const Item item = ((const Item*)table)[blockIdx.x / KV_HEADS];
+  if (!item.rows) return;  // a replay pads its table, to keep its grid
   const int* slots = table + item.slots;
   int head = blockIdx.x % KV_HEADS, page = item.first_page + threadIdx.x / 32;
 
@@ -189,6 +188,7 @@ KERNEL(const T* queries, const T* sinks, const T* keys, const T* values, void* e
   int slot = slots[min(page, item.end_page - 1)];
   reader.request_keys(slot, page < item.end_page);
   reader.request_values(slot, page < item.end_page);
+  await_inputs();
   load_queries(shared.queries, {queries, head_tokens}, item, head);
   if (appends) {
     int end = item.start + (item.first_row + item.rows - 1) / GROUP + 1;

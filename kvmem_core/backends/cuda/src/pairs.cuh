@@ -8,6 +8,23 @@ constexpr bool BF16 = SAME<T, BFloat16>;
 // A power of two whose last place is worth one, so that a code can be its mantissa.
 constexpr u32 POWER = BF16 ? 0x43004300 : 0x64006400;
 
+// `x & mask | more` in one instruction, which the compiler does not find for two constants.
+DEVICE u32 masked_or(u32 x, u32 mask, u32 more) {
+  u32 d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(d) : "r"(x), "r"(mask), "r"(more));
+  return d;
+}
+
+DEVICE u32 pair(float low, float high) {
+  u32 both;
+  if constexpr (BF16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  }
+  return both;
+}
+
 DEVICE void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
 #define MMA(type)                                                        \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "     \

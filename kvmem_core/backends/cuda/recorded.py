@@ -1,0 +1,47 @@
+"""One group's attention in a traced pass. Each replay takes its table from the real pass."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from kvmem_core.backends.cuda.recording import Command, Frame, Recorder
+
+
+class RecordedPass:
+    def __init__(self, kernels: Any, recorder: Recorder, place: int) -> None:
+        self._kernels, self._recorder, self._place = kernels, recorder, place
+        self._held: dict[int, list[mx.array]] = {}  # appends, which the attention does on its way
+
+    def append(self, layer: int, keys: mx.array, values: mx.array) -> None:
+        self._held[layer] = [x.astype(self._kernels.dtype) for x in (keys, values)]
+
+    def attend(
+        self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None = None
+    ) -> mx.array:
+        kernels, (rows, heads, _) = self._kernels, queries.shape
+        if queries.dtype != kernels.dtype:
+            raise TypeError("the model's queries and keys differ in their dtype")
+        paged, place, new = kernels.attention(heads).paged, self._place, self._held.pop(layer, [])
+        logits = 0 if sinks is None else sinks.astype(kernels.dtype)
+        scalars = float(scale), int(sinks is not None), 0, int(bool(new))
+
+        def source(passes: Sequence[Any]) -> tuple[np.ndarray, Hashable]:
+            table, blocks = paged.table(passes[place].tables, padded=True)
+            pools = (tuple(pool.bases.tolist()) for pool in (kernels.exact, kernels.packed))
+            return table, (blocks, *pools, len(paged.workspace[0]))
+
+        index = self._recorder.source((place, heads), source)
+
+        def build(frame: Frame, queries: int, keys: int = 0, values: int = 0) -> Command:
+            table, (blocks, exact, packed, _) = frame.tables[index]
+            inputs = queries, logits, keys, values, exact[layer], packed[layer], table
+            return Command(paged.kernel, (blocks, 1, 1), [*inputs, *paged.workspace, 0], scalars)
+
+        shape = rows, heads, kernels.spec.value_dim
+        return self._recorder.call([queries, *new], [shape], kernels.dtype, build)[0]
+
+    def pending(self) -> None:
+        if self._held:
+            raise TypeError("a layer stores keys that it does not attend to")

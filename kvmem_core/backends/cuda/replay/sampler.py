@@ -1,0 +1,99 @@
+"""Sampling a replayed pass's logits where they lie (`src/sample.cu`)."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from kvmem_core.backends.base import Choice, DeviceLogits
+from kvmem_core.backends.cuda import driver
+from kvmem_core.backends.cuda.jit import Kernel
+from kvmem_core.backends.cuda.linear import MAX_TOKENS
+from kvmem_core.backends.cuda.replay.program import Program
+from kvmem_core.backends.cuda.replay.table import Table
+from kvmem_core.backends.cuda.stream import RawLaunch, Stream
+
+_HEAD_WORDS = 10  # `Choice` in the source
+
+
+@functools.cache
+def sample_kernel(device: driver.Device, dtype: mx.Dtype, vocabulary: int) -> Kernel:
+    return Kernel(device, "sample", {"T": dtype, "VOCABULARY": vocabulary}, threads=1024)
+
+
+class Sampler:
+    """A draw also leaves its tokens as the program's next input."""
+
+    def __init__(self, device: driver.Device, stream: Stream, program: Program) -> None:
+        self._stream, self._program, self._table = stream, program, Table(device, stream)
+        self._kernel = sample_kernel(device, program.dtype, program.vocabulary)
+        self._results = driver.pinned_bytes(8 * MAX_TOKENS).view(np.int32).reshape(-1, 2)
+
+    def read(self, row: int) -> NDArray[np.float32]:
+        program = self._program
+        raw = np.empty(program.vocabulary, f"u{program.dtype.size}")
+        self._stream.download(program.logits + row * raw.nbytes, raw)
+        if program.dtype == mx.bfloat16:
+            return (raw.astype(np.uint32) << 16).view(np.float32)
+        return raw.view(f"f{raw.itemsize}").astype(np.float32)
+
+    def choose(self, choices: Sequence[Choice]) -> Callable[[], list[tuple[int, bool]]]:
+        table, program = self._table.upload(self._describe(choices)), self._program
+        arguments = program.logits, table, program.tokens, self._results.ctypes.data
+        self._stream.launch(RawLaunch(self._kernel, (len(choices), 1, 1), arguments))
+        self._stream.mark()
+
+        def wait() -> list[tuple[int, bool]]:
+            self._stream.wait_for_mark()
+            return [(token, bool(ok)) for token, ok in self._results[: len(choices)].tolist()]
+
+        return wait
+
+    def _describe(self, choices: Sequence[Choice]) -> NDArray[np.int32]:
+        """Lay out a head for each choice, and then the masks and edits that they point to."""
+        heads = np.zeros((len(choices), _HEAD_WORDS), np.int32)
+        parts, masks = [heads.ravel()], dict[int, int]()
+
+        def add(array: np.ndarray) -> int:
+            parts.append(array.ravel().view(np.int32))
+            return sum(map(len, parts[:-1]))
+
+        for head, (row, temperature, top_k, top_p, min_p, key, mask, edits) in zip(
+            heads, choices, strict=True
+        ):
+            if edits is not None:  # an edited token is read from its edit, and masked elsewhere
+                tokens = edits[:, 0].astype(np.intp)
+                rest = np.ones(self._program.vocabulary, bool) if mask is None else mask.copy()
+                edits, rest[tokens] = edits[rest[tokens]], False
+                head[3:6] = add(_packed(rest)), add(edits), len(edits)
+            elif mask is not None:
+                head[3] = masks[id(mask)] = masks.get(id(mask)) or add(_packed(mask))
+            head[:3] = row, *key.view(np.int32)
+            head[6] = min(top_k, self._program.vocabulary)
+            deepest = -math.log(min_p) if min_p else math.inf
+            head[7:].view(np.float32)[:] = temperature and 1 / temperature, top_p, deepest
+        return np.concatenate(parts)
+
+
+def _packed(mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
+    bits = np.packbits(mask, bitorder="little")
+    return np.concatenate([bits, np.zeros(-len(bits) % 4, np.uint8)])
+
+
+class Logits(DeviceLogits):
+    """Some rows of a replayed pass's logits."""
+
+    def __init__(self, sampler: Sampler, rows: Sequence[int]) -> None:
+        self._sampler, self._rows = sampler, rows
+
+    def __getitem__(self, row: int) -> NDArray[np.float32]:
+        return self._sampler.read(self._rows[row])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def choose(self, choices: Sequence[Choice]) -> Callable[[], list[tuple[int, bool]]]:
+        return self._sampler.choose([c._replace(row=self._rows[c.row]) for c in choices])

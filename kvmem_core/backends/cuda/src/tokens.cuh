@@ -1,0 +1,8 @@
+// A row of the table that says where each token's recurrent state is (backends/buffers.py).
+
+#include "common.cuh"
+
+struct TokenState {
+  u64 origin, target;
+  i64 place, saves, span_first, span_count;
+};

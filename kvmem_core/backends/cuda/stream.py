@@ -1,0 +1,124 @@
+"""A CUDA stream of our own, with graphs. MLX knows nothing of what runs on it."""
+
+import contextlib
+import ctypes
+import functools
+import operator
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+
+from kvmem_core.backends.cuda import driver
+from kvmem_core.backends.cuda.jit import Blocks, Kernel
+
+# Values of CUDA's enumerations.
+_NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
+_MAX_DYNAMIC_SHARED, _PROGRAMMATIC_SERIALIZATION = 8, 6
+
+
+class RawLaunch(NamedTuple):
+    kernel: Kernel
+    blocks: Blocks
+    arguments: Sequence[int | float]  # addresses, 32-bit integers and floats
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_uint * 7),  # of the grid, of a block, and of its shared memory
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("count", c_uint),
+    )
+
+
+_MAY_START_EARLY = (c_uint64 * 9)(_PROGRAMMATIC_SERIALIZATION, 1)
+
+
+@functools.cache
+def _function(name: str, binary: bytes, shared: int) -> c_void_p:
+    driver.call("cuModuleLoadData", byref(module := c_void_p()), binary)
+    driver.call("cuModuleGetFunction", byref(function := c_void_p()), module, name.encode())
+    if shared:
+        driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared)
+    return function
+
+
+def _release(name: str, handle: c_void_p) -> None:
+    with contextlib.suppress(RuntimeError):  # the device may be gone
+        driver.call(name, handle)
+
+
+class _Owned:
+    def __init__(self, destroy: str) -> None:
+        self.handle = c_void_p()
+        weakref.finalize(self, _release, destroy, self.handle).atexit = False
+
+
+class Stream:
+    def __init__(self, device: driver.Device) -> None:
+        self._overlaps = device.capability >= (9, 0)
+        self._owned = _Owned("cuStreamDestroy_v2"), _Owned("cuEventDestroy_v2")
+        self._stream, self._event = (owned.handle for owned in self._owned)
+        driver.call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        driver.call("cuEventCreate", byref(self._event), _NO_TIMING)
+
+    def launch(self, launch: RawLaunch, early: bool = False) -> None:
+        """With `early`, the kernel may start during the one before, up to its `await_inputs`."""
+        kernel = launch.kernel
+        words = [
+            np.float32(x).view(np.uint32) if isinstance(x, float) else x for x in launch.arguments
+        ]
+        values = np.array(words, np.int64)
+        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
+        sizes = *launch.blocks, kernel.threads, 1, 1, kernel.shared
+        config = _Config(sizes, self._stream, ctypes.addressof(_MAY_START_EARLY), int(early))
+        function = _function(kernel.name, kernel.binary, kernel.shared)
+        driver.call(
+            "cuLaunchKernelEx", byref(config), function, c_void_p(pointers.ctypes.data), None
+        )
+
+    def capture(self, launches: Sequence[RawLaunch]) -> object:
+        """Make a graph of launches that run in order."""
+        kernels = {launch.kernel for launch in launches}
+        if new := [kernel for kernel in kernels if "binary" not in vars(kernel)]:
+            with ThreadPoolExecutor() as threads:  # each may take seconds to compile
+                list(threads.map(operator.attrgetter("binary"), new))
+        for kernel in kernels:
+            _function(kernel.name, kernel.binary, kernel.shared)
+        graph, ready = _Owned("cuGraphDestroy"), _Owned("cuGraphExecDestroy")
+        driver.call("cuStreamBeginCapture_v2", self._stream, _RELAXED_CAPTURE)
+        try:
+            for launch in launches:
+                self.launch(launch, self._overlaps)
+        finally:
+            driver.call("cuStreamEndCapture", self._stream, byref(graph.handle))
+        driver.call("cuGraphInstantiateWithFlags", byref(ready.handle), graph.handle, c_uint64(0))
+        return ready
+
+    def replay(self, graph: object) -> None:
+        assert isinstance(graph, _Owned)
+        driver.call("cuGraphLaunch", graph.handle, self._stream)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Queue a copy. The driver takes the bytes of an ordinary array before it returns."""
+        source, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
+        driver.call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self._stream)
+
+    def download(self, address: int, array: np.ndarray) -> None:
+        """Wait for all that is queued, and fill `array`."""
+        target, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
+        driver.call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), size, self._stream)
+        self.synchronize()
+
+    def mark(self) -> None:
+        driver.call("cuEventRecord", self._event, self._stream)
+
+    def wait_for_mark(self) -> None:
+        driver.call("cuEventSynchronize", self._event)
+
+    def synchronize(self) -> None:
+        driver.call("cuStreamSynchronize", self._stream)

@@ -1,0 +1,69 @@
+"""The interface of the kernels for recurrent layers: a short convolution, and a linear scan.
+
+A pass never changes a state. It makes new ones, and the engine keeps those that prove right.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+
+from kvmem_core.backends.base import Array
+from kvmem_core.cache.spec import Field
+from kvmem_core.cache.storage import Storage
+
+State = Any  # one sequence's state in every layer, in a form that only its storage knows
+
+
+class StateSpan(NamedTuple):
+    """One sequence's part of a pass. With guesses, all its tokens but the first are guesses."""
+
+    slot: int
+    fresh: bool  # it starts from zeros
+    count: int  # type: ignore[assignment]
+    guesses: int = 0
+
+
+class Rule(NamedTuple):
+    """A scan's constants, one for each head. The state `S` of a head is `[values, keys]`.
+
+    With `step = clip(softplus(rate + step_bias), *limits)`, each token first multiplies `S` by
+    `exp(-exp(log_decay) * step)`. The gated delta rule then adds `sigmoid(gate) * (v - S k) k'`
+    and returns `S q`. Mamba-2, which has a `skip`, adds `step * v k'` and returns `S q + skip * v`.
+    """
+
+    log_decay: mx.array
+    step_bias: mx.array
+    skip: mx.array | None = None
+    limits: tuple[float, float] = (0.0, 1e30)
+
+
+class StatePass(Protocol):
+    """The recurrent layers of one forward pass, over `T` tokens. A field is a place in the spec."""
+
+    def convolve(self, field: int, x: Array, weight: mx.array, bias: mx.array | None) -> Array:
+        """Apply a causal `[channels, taps, 1]` filter to `[T, channels]` inputs."""
+
+    def scan(
+        self, field: int, q: Array, k: Array, v: Array, rate: Array, gate: Array | None, rule: Rule
+    ) -> Array:
+        """Run a `Rule`: `q` and `k` are `[T, groups, keys]`, and `v` is `[T, heads, values]`."""
+
+    def pending(self) -> list[Array]:
+        """Lazy MLX arrays to evaluate, for the new states to be written."""
+
+    def results(self) -> dict[int, list[State]]:
+        """For each slot, its state before any guess, and then after each."""
+
+
+class States(Storage, Protocol):
+    """The slots of recurrent states, with the kernels that advance them."""
+
+    def begin(self, spans: Sequence[StateSpan], before: dict[int, State]) -> StatePass:
+        """Start a pass. `before` has states to use in place of those in their slots."""
+
+    def keep(self, slot: int, state: State) -> None: ...
+
+
+def is_convolution(field: Field) -> bool:
+    return len(field.shape) == 2

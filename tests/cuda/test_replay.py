@@ -1,0 +1,115 @@
+"""Replayed steps give mlx-lm's logits, and code that cannot be replayed is not."""
+
+import functools
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from kvmem import Engine
+from kvmem_core.backends.cuda.recording import Frame
+from kvmem_core.backends.cuda.replay import program
+from kvmem_core.backends.cuda.replay.trace import trace
+from kvmem_core.engine import speculation
+from tests.helpers import check, follow_up, inside, together
+from tests.tiny import Stock, ask, conversation, text
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def exact_stock(folder):
+    """In float32 on the CPU, where MLX needs no compiling for quantized weights."""
+    stock = Stock(folder)
+    stock.model.set_dtype(mx.float32)
+    return stock
+
+
+@pytest.mark.parametrize(
+    "architecture, options",
+    [
+        ("qwen3", {"bits": 4}),
+        ("qwen3_5", {}),
+        slow("llama", {"tie_word_embeddings": True}),
+        slow("qwen2", {"bits": 8}),
+        slow("phi3", {}),
+        slow("gemma3_text", {}),
+        slow("gemma4", {}),
+        slow("lfm2", {}),
+        slow("qwen3_moe", {"bits": 4}),
+        slow("gpt_oss", {"bits": 4}),
+        slow("qwen3_next", {"bits": 4}),
+        slow("granitemoehybrid", {"bits": 4}),
+        slow("nemotron_h", {}),
+        slow("glm4_moe", {"bits": 4}),
+    ],
+    ids=str,
+)
+def test_a_batch_drafts_and_a_restart(tiny, tmp_path, monkeypatch, architecture, options):
+    costs = [1.0] * len(speculation.WIDTHS)
+    monkeypatch.setattr(speculation.StepCosts, "relative", lambda self, shape: costs)
+    folder = tiny(architecture, dtype="float16", **options)
+    prompts = [conversation(text(length, length), "so") for length in (26, 50)]
+    start = functools.partial(Engine, folder, cache_dir=tmp_path, kernels="cuda", kv_bits=16)
+    sampled = {"max_tokens": 12, "temperature": 1, "seed": 1}
+    sampled["logit_bias"] = dict.fromkeys(range(64, 90), 30)  # letters, which a history keeps
+    with start() as engine:
+        assert inside(engine, lambda core: core.model.slow_paths()) == []
+        calls = [
+            functools.partial(ask, engine, p, agent=p[0]["content"], **sampled) for p in prompts
+        ]
+        replies = together(engine, calls)
+        replies.append(calls[0]())  # which drafts from the first
+        assert replies[2].usage.accepted_tokens
+        assert len(inside(engine, lambda core: core.runner.network.replayer._graphs)) > 2
+        check(engine)
+    prompts += [prompts[0], follow_up(prompts[0], replies[2], "and?")]
+    with start() as engine:
+        replies.append(ask(engine, prompts[3], agent=prompts[0][0]["content"]))
+    assert replies[3].cache.source == "disk"
+    stock = exact_stock(folder)
+    with mx.stream(mx.cpu):
+        assert max(map(stock.error, prompts, replies)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda x: x + x[:1],
+        lambda x: x - x.mean(axis=0),
+        lambda x: x * mx.arange(len(x))[:, None],
+        lambda x: mx.concatenate([x[1:], x[:1]]),
+        lambda x: x[::-1],
+        lambda x: x.T.reshape(x.shape),
+        lambda x: mx.cumsum(x, axis=1),
+    ],
+)
+def test_code_that_mixes_tokens_or_is_unknown_is_refused(device, code):
+    def run(tokens, positions, recorder):
+        return code(tokens * mx.array(np.arange(10, dtype=np.float32)))
+
+    with pytest.raises(TypeError, match=r"mixes the tokens|uses MLX's Scan"):
+        program.Program(device, trace(run))
+
+
+def test_a_norm_and_what_follows_it_are_one_kernel(device):
+    weight = mx.array(np.linspace(1, 2, 64, dtype=np.float32))
+
+    def run(tokens, positions, recorder):
+        x = mx.fast.rms_norm((tokens * weight).reshape(-1, 2, 1, 32), weight[:32], 1e-6)
+        x = mx.fast.rope(x, 16, traditional=True, base=100.0, scale=1.0, offset=positions)
+        return x.reshape(len(x), -1)
+
+    assert len(program.Program(device, trace(run)).launches(Frame(3, ()))) == 1
+
+
+def test_a_wrong_replay_fails_the_probe_and_the_replies_are_right(tiny, monkeypatch):
+    from kvmem_core.backends.cuda.replay import fuse
+
+    monkeypatch.setitem(fuse._FORMULAS, "Sigmoid", "-4 * {}")
+    folder, prompt = tiny("qwen3", dtype="float16", bits=4), conversation(text(20), "so")
+    with Engine(folder, disk_budget=0, kernels="cuda") as engine:
+        reply = ask(engine, prompt)
+        [line] = inside(engine, lambda core: core.model.slow_paths())
+    assert "differ from mlx-lm's" in line
+    with mx.stream(mx.cpu):
+        assert exact_stock(folder).error(prompt, reply) < 0.02
