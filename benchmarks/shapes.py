@@ -6,6 +6,7 @@ Speed and memory depend on the shapes alone. The tokenizer is borrowed from a sm
 """
 
 import argparse
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -31,6 +32,48 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
         "vocab_size": 151936, "rms_norm_eps": 1e-6, "rope_theta": 5000000.0,
         "max_position_embeddings": 262144, "tie_word_embeddings": true}"""),
+    "qwen3.5-4b": json.loads("""{"model_type": "qwen3_5", "text_config": {
+        "model_type": "qwen3_5_text", "hidden_size": 2560, "intermediate_size": 9216,
+        "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4,
+        "head_dim": 256, "linear_num_value_heads": 32, "linear_num_key_heads": 16,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "vocab_size": 248320,
+        "max_position_embeddings": 262144, "tie_word_embeddings": true}}"""),
+    # A third of its 48 layers.
+    "qwen3-30b-a3b-16": json.loads("""{
+        "model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128,
+        "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 4,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": true,
+        "vocab_size": 151936, "rms_norm_eps": 1e-6, "rope_theta": 10000000.0,
+        "max_position_embeddings": 262144, "tie_word_embeddings": false}"""),
+    "gpt-oss-20b": json.loads("""{
+        "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "head_dim": 64,
+        "num_hidden_layers": 24, "num_attention_heads": 64, "num_key_value_heads": 8,
+        "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128,
+        "vocab_size": 201088, "max_position_embeddings": 131072, "rope_theta": 150000,
+        "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0,
+            "original_max_position_embeddings": 4096}}"""),
+    # Three models of about 0.6B for a CPU: dense, with the gated delta rule, and with Mamba-2.
+    "small-dense": json.loads("""{
+        "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 4864, "head_dim": 128,
+        "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 4,
+        "vocab_size": 49152, "rms_norm_eps": 1e-6, "rope_theta": 1000000.0,
+        "max_position_embeddings": 32768, "tie_word_embeddings": true}"""),
+    "small-delta": json.loads("""{"model_type": "qwen3_5", "text_config": {
+        "model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584,
+        "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+        "head_dim": 256, "linear_num_value_heads": 16, "linear_num_key_heads": 16,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "vocab_size": 49152,
+        "max_position_embeddings": 32768, "tie_word_embeddings": true}}"""),
+    "small-mamba": json.loads("""{
+        "model_type": "granitemoehybrid", "hidden_size": 1024, "intermediate_size": 4608,
+        "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 4,
+        "mamba_n_heads": 32, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_d_conv": 4,
+        "mamba_n_groups": 1, "mamba_proj_bias": false, "mamba_conv_bias": true,
+        "attention_bias": false, "embedding_multiplier": 12, "attention_multiplier": 0.015625,
+        "logits_scaling": 6, "residual_multiplier": 0.22, "position_embedding_type": "nope",
+        "vocab_size": 49152, "rms_norm_eps": 1e-5, "max_position_embeddings": 32768}""")
+    | {"layer_types": (["mamba"] * 7 + ["attention"]) * 3},
     "gemma-3-12b": json.loads("""{
         "model_type": "gemma3_text", "hidden_size": 3840, "intermediate_size": 15360,
         "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8,
@@ -53,7 +96,7 @@ def build(config: dict[str, Any], bits: int | None) -> tuple[Any, dict[str, Any]
     model_class, args_class = utils._get_classes(config)
     mx.set_cache_limit(1 << 30)
     mx.random.seed(0)
-    model = model_class(args_class.from_dict(config))
+    model = model_class(args_class.from_dict(copy.deepcopy(config)))
     model.set_dtype(mx.bfloat16)
     if bits:
         model, config = utils.quantize_model(model, config, 64, bits)
@@ -64,7 +107,7 @@ def build(config: dict[str, Any], bits: int | None) -> tuple[Any, dict[str, Any]
 
 def write(config: dict[str, Any], folder: Path, tokenizer: str, bits: int | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for path in locate(tokenizer).glob("tokenizer*.json"):
+    for path in [*locate(tokenizer).glob("tokenizer*.json"), *locate(tokenizer).glob("*.jinja")]:
         shutil.copyfile(path, folder / path.name)
     model, config = build(config, bits)
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))

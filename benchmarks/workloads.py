@@ -101,9 +101,10 @@ JOBS = {"phases": phases, "experts": experts, "group-chat": group_chat, "crew": 
 
 
 def measure(job: str, cached: bool, args: argparse.Namespace, prompts: Prompts) -> list[float]:
-    """Seconds, and the tokens prefilled."""
+    """Return the seconds, those in prefills and in decodes, and the tokens prefilled."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"cache_dir": folder, "disk_budget": "1TiB" if cached else 0, "progress": False}
+        options["speculate"] = False  # replies that must run on repeat themselves
         engine, run = JOBS[job](args, prompts, options)
         with never_stop(engine):
             engine.chat(prompts.briefing(256), namespace="warm-up", **REPLY)
@@ -111,7 +112,9 @@ def measure(job: str, cached: bool, args: argparse.Namespace, prompts: Prompts) 
                 Instruments(engine).reuse_nothing()
             steps, start = Instruments(engine).record_steps(), time.perf_counter()
             run()
-            return [time.perf_counter() - start, sum(step.prefilled for step in steps)]
+            seconds = time.perf_counter() - start
+            spent = [sum(s.end - s.start for s in steps if (s.prefilled > 0) == p) for p in (1, 0)]
+            return [seconds, *spent, sum(step.prefilled for step in steps)]
 
 
 def main() -> None:
@@ -124,11 +127,13 @@ def main() -> None:
     keep_loaded(args.model)
     results, rows = {}, []
     for job in args.jobs:
-        rows.append({"": job})
-        for label, cached in [("With the cache", True), ("Without", False)]:
+        for label, cached in [("with the cache", True), ("without", False)]:
             runs = [measure(job, cached, args, prompts) for _ in range(args.repeats)]
-            seconds, tokens = results[f"{job}: {label}"] = list(zip(*runs, strict=True))
-            rows[-1] |= {f"{label}, s": summary(seconds), f"{label}: prefilled": summary(tokens)}
+            results[f"{job}, {label}"] = columns = list(zip(*runs, strict=True))
+            names = "Seconds", "In prefills", "In decodes", "Tokens prefilled"
+            rows.append(
+                {"": f"{job}, {label}"} | dict(zip(names, map(summary, columns), strict=True))
+            )
     publish(rows, results, args.json)
 
 

@@ -124,6 +124,7 @@ class Kvmem:
             for _ in range(repeats):
                 self._engine.flush()
                 self._steps.clear()
+                self.instruments.start_together(len(names))
                 list(threads.map(chat, prompts, names))
                 ends = [step.end for step in self._steps if len(step.sampled) == len(names)]
                 if len(ends) < 2:

@@ -51,6 +51,8 @@ class ChatFormat:
 
     def ignore_eos(self) -> None:
         """Let no token end a turn, so that a benchmark's replies all run to `max_tokens`."""
+        if self._markup.end_tokens:  # a grammar needs them
+            self._grammars()
         self._markup.end_tokens = frozenset()
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -80,9 +82,7 @@ class ChatFormat:
         spec, channels, compiler = expectation.spec, markup.channels, None
         reasons = markup.thinks or channels or prompt.options.reasoning_budget is not None
         if spec.tools or spec.schema is not None:
-            with self._compiler_lock:
-                compiler = self._compiler or Compiler(markup, self._encoder, self._width)
-                self._compiler = compiler
+            compiler = self._grammars()
         elif not reasons or expectation.phase == "text":
             return None
         closer = markup.think_close
@@ -120,6 +120,11 @@ class ChatFormat:
             log.debug("the reply cannot be rendered as history: %s", error)
             return None
         return History(tokens, messages)
+
+    def _grammars(self) -> Compiler:
+        with self._compiler_lock:
+            self._compiler = self._compiler or Compiler(self._markup, self._encoder, self._width)
+            return self._compiler
 
     def _reasoning_returns(self, prompt: Prompt, parser: ReplyParser) -> bool:
         """Whether the next prompt will show this reasoning. Some clients never send any back."""

@@ -4,20 +4,24 @@ import dataclasses
 import itertools
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvmem_core.engine.engine import Engine
+from kvmem_core.engine.generation import Generation
+from kvmem_core.engine.plan import Feed
+from kvmem_core.engine.request import Kind
 from kvmem_core.engine.scheduler import Plan
+from kvmem_core.model.sampling import Sample
 
 
 class Step(NamedTuple):
     start: float
     end: float
     sampled: list[str]  # the agents that got a token
-    feeds: list[tuple[int, int]]  # for each sequence, its tokens before and its tokens fed
+    feeds: list[tuple[int, int]]  # for each sequence, its tokens before, and those fed less drafts
     saving: bool
     allocated: int  # bytes in the pools
 
@@ -80,13 +84,44 @@ class Instruments:
         self._engine._wait(request)
         return request.turn.chain.tokens[len(ids) :].tolist()
 
+    def start_together(self, count: int) -> None:
+        """Take no step until this many requests have come."""
+        scheduler = self._core.scheduler
+
+        def plan() -> Plan:
+            if sum(request.kind is Kind.CALL for request in scheduler.requests) >= count:
+                del vars(scheduler)["plan"]
+                return scheduler.plan()
+            return {}
+
+        vars(scheduler)["plan"] = plan
+
+    def dictate(self, replies: Mapping[tuple[int, ...], Sequence[int]]) -> None:
+        """Replace each sampled token by the next of the reply that is given for its prompt."""
+        runner, run = self._core.runner, self._core.runner.run
+        found: dict[int, tuple[Generation, Sequence[int]]] = {}
+
+        def spoken(generation: Generation, samples: Iterable[Sample]) -> Iterator[Sample]:
+            if id(generation) not in found:
+                found[id(generation)] = generation, replies[(*generation.prompt.tokens.tolist(),)]
+            for sample in samples:
+                yield sample._replace(token=found[id(generation)][1][generation.count])
+
+        def dictated(feeds: Sequence[Feed]) -> list[Iterable[Sample]]:
+            pairs = zip(feeds, run(feeds), strict=True)
+            return [spoken(f.generation, drawn) if f.generation else drawn for f, drawn in pairs]
+
+        vars(runner)["run"] = dictated
+
     def record_steps(self) -> Steps:
         """Return a list that grows by each step that the engine takes."""
         core, steps = self._core, Steps()
 
         def record(plan: Plan, start: float) -> None:
             sampled = [request.turn.prompt.name.agent for request in plan if plan[request].samples]
-            feeds = [(feed.sequence.length, len(feed.tokens)) for feed in plan.values()]
+            feeds = [
+                (f.sequence.length, len(f.tokens) - max(0, f.samples - 1)) for f in plan.values()
+            ]
             state = core.tiers.saving, core.pages.allocated
             steps.append(Step(start, time.perf_counter(), sampled, feeds, *state))
 
