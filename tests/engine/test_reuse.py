@@ -127,7 +127,7 @@ def test_replies_that_outgrow_memory_take_turns(
     budget = (12 if architecture == "llama" else 7) * PAGE_BYTES * (1 if bits == 16 else 0.36)
     options = {"kv_bits": bits, "memory_budget": budget, "disk_budget": disk_budget}
     prompts = [conversation(text(60, seed), "hi") for seed in range(4)]
-    with Engine(folder, cache_dir=tmp_path, prefill_chunk=64, **options) as engine:
+    with Engine(folder, cache_dir=tmp_path, prefill_chunk=64, speculate=False, **options) as engine:
         batches = record_batches(engine)
         calls = [functools.partial(ask, engine, m, max_tokens=170) for m in prompts]
         for messages, reply in zip(prompts, together(engine, calls), strict=True):

@@ -196,12 +196,13 @@ def test_a_turn_is_coloured_by_what_it_lost(page, fresh):
 def test_accepted_drafts_are_shown_and_counted(page, saying, tmp_path):
     pieces = ("One", " two", " three", " four", " five", " six", " seven", " eight")
     with serving(saying(*pieces), tmp_path) as url, Client(url) as client:
-        wrong = "".join(pieces[:-2]) + " ten and so on"
-        usage = client.chat(conversation("Count.", wrong), temperature=0).usage
+        say = functools.partial(client.chat, conversation("Count.", "Go"), temperature=0)
+        said = say(top_logprobs=0).logprobs
+        usage = say(logit_bias={said[3].token_id: -100}, max_tokens=8).usage  # which spoils a draft
         assert 0 < usage.accepted_tokens < usage.drafted_tokens
         page.goto(url)
         share = f"{usage.accepted_tokens} of {usage.drafted_tokens}"
-        expect(page.locator("#turns .drafts")).to_have_text(share)
+        expect(page.locator("#turns .drafts").first).to_have_text(share)
         expect(page.locator("#drafts")).to_contain_text(share)
         counted = metrics(url)
         assert counted["kvmem_accepted_tokens_total",] == usage.accepted_tokens
