@@ -93,7 +93,7 @@ def _hold_trial(
         except Exception as error:
             log.debug("%s failed its trial", name, exc_info=True)
             if name in candidates.fused:
-                cause = str(error).strip().partition("\n")[0]
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
                 problem = f"they failed their trial: {cause}"
 
     def fastest(names: Mapping[str, Method]) -> str | None:
