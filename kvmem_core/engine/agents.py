@@ -51,6 +51,7 @@ class Agents:
         def forget(core: "Core") -> bool:
             agent = core.tiers.residents.agents.get(name)
             known = bool(agent and agent.pages)
+            core.scheduler.cancel_idle_prefills(name)
             core.tiers.erase(name, done=False)
             return known
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from kvmem_core.cache.branch import Name
 from kvmem_core.cache.keys import common_length
 from kvmem_core.cache.pages import Seal
 from kvmem_core.cache.pool import Demand
@@ -75,6 +76,12 @@ class Scheduler:
                 # This turn does that work itself.
                 other.cancelled |= common_length(prompt.tokens, request.tokens) >= prompt.stem()
         self.waiting.append(request)
+
+    def cancel_idle_prefills(self, name: Name) -> None:
+        """Drop the engine's own work for an agent. With no pages left, it would start from zero."""
+        for request in self.requests:
+            if request.kind is not Kind.CALL and request.turn.prompt.name == name:
+                request.cancelled = True
 
     def after_idle_prefills(self, then: Callable[[], None]) -> None:
         """Run the idle prefills now, and then call `then`. The disk gets what memory would hold."""

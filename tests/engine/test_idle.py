@@ -47,3 +47,19 @@ def test_it_is_no_use_of_the_agent(tiny, tmp_path, monkeypatch):
         assert [info.id for info in engine.agents.list()] == ["later", "earlier"]
         next_to_go = inside(engine, lambda core: core.tiers.residents.victim((), unsaved=True))
         assert next_to_go.branch.name.agent == "earlier"
+
+
+def test_a_deletion_cancels_that_agents_alone(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "IDLE_AFTER_SECONDS", 3600)
+    with Engine(tiny(chat_template=THINKING), cache_dir=tmp_path) as engine:
+        ask(engine, MESSAGES, agent="deleted", max_tokens=80)
+        ask(engine, conversation(text(200, 1), "two"), agent="kept", max_tokens=80)
+        engine.agents.delete("deleted")
+        prefilled = set()
+
+        def note(plan, started):
+            prefilled.update(request.turn.prompt.name.agent for request in plan)
+
+        inside(engine, lambda core: core.observers.append(note))
+        engine.flush()
+        assert prefilled == {"kept"}
