@@ -28,19 +28,19 @@ _CPU = {
     # Stock mlx-lm takes minutes for each thousand tokens here, so it gets a short part of its own.
     "stock": "speed --cold 256 --decode 256 --tokens 16 --repeats 2",
     "speed": "speed --only kvmem --cold 1024 2048 4096 --resume 1024 2048 4096"
-    " --decode 2048 8x2048 --tokens 32 --repeats 3",
+    " --decode 2048 2048:sampled 2048:tools 8x2048 --tokens 32 --repeats 3",
     "turns": "speed --only kvmem --cold 2048 --resume 2048 --turn 2048 --repeats 3",
     "agents": "speed --only kvmem --decode 256 2x256 4x256 8x256 16x256 32x256 --tokens 32"
     " --repeats 3",
     "load": "load --context 256 --long 2048",
     "prefetch": "prefetch --tokens 2048",
     "ablations": "ablations --tokens 256",
-    "workloads": "workloads --tokens 640",
+    "workloads": "workloads --tokens 640 --repeats 1",
 }
 # Lengths are a quarter of these on a Mac, whose memory also holds mlx-lm's 16-bit batch.
 _GPU = {
     "speed": "speed --cold 1024 {4} {16} {32} --resume 1024 {4} {16} {32}"
-    " --decode {1}..{16} {4} {32}",
+    " --decode {1}..{16} {4} {4}:sampled {4}:tools {32}",
     "turns": "speed --cold {32} --resume {32} --turn {32} --repeats 3",
     "agents": "speed --decode {1} 2x{1} 4x{1} 8x{1} 16x{1} 32x{1}",
     "load": "load --context {2} --long {32}",
