@@ -52,11 +52,11 @@ class Walk:
         self.e.barrier()
 
     def prefetch(self, lines: int) -> None:
-        if self.columns[0] == 0:
-            e = self.e
-            for _ in range(lines):
-                e.prefetch(address := e.b.load(self._ahead))
-                e.b.store(e.add(address, self.panel.pace), self._ahead)
+        """Fetch this strip's share of some lines, so that memory is busy during every strip."""
+        e, first, end = self.e, self.columns.start, self.columns.stop
+        for _ in range(-(-lines * first // VECTORS), -(-lines * end // VECTORS)):
+            e.prefetch(address := e.b.load(self._ahead))
+            e.b.store(e.add(address, self.panel.pace), self._ahead)
 
     def words(
         self, address: Value, first: Value, rows: Value, each: int, decode: Callable[..., Value]

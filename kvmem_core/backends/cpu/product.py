@@ -96,7 +96,9 @@ class Plan:
         self._paired, self._shape = dots and pays and not self._coded, shape
         multiply, expand, step = tiles.multiplier(Pairs() if self._paired else form), 0, inputs
         tiled = rows > (TILE_ROWS if self._coded else form.rows)
-        if tiled and not self._coded:
+        # With few registers even one tile takes several strips, and each reads the block again.
+        blocked = tiled or (not self._coded and len(tiles.strips(rows)) > 1)
+        if blocked and not self._coded:
             shallow = SHALLOW if form == Dense("bfloat16") else SHALLOW // 2  # read as float32
             step = _share(inputs, DEEP if rows >= DEEP_ROWS else shallow, group)
         if self._coded:
@@ -107,7 +109,7 @@ class Plan:
             multiply, expand = tiles.multiplier(Dense("float32")), tiles.expander(form).address
         step_bytes, block = panel_bytes * step // inputs, _share(rows, BLOCK_ROWS, TILE_ROWS)
         kernels, blocks = (multiply.address, expand), (step, step_bytes)
-        ahead = step_bytes if tiled else AHEAD
+        ahead = step_bytes if blocked else AHEAD
         method = _Method(*kernels, *shape[1:], self._paired, *blocks, ahead, rows, block)
         self._method: NDArray[np.int64] = np.array(method, np.int64)
         self._tasks, self._cost = -(-rows // block) * panels, (rows + 4) * inputs * panels * PANEL
