@@ -75,10 +75,14 @@ def rows(image: bytearray) -> Iterator[tuple[Any, ...]]:
     usable = _usable(image)
     for offset in range(PAGE_BYTES, len(image), PAGE_BYTES):  # page 1 holds only the schema
         page = image[offset : offset + PAGE_BYTES]
-        with contextlib.suppress(*_MALFORMED):
-            for cell in _cell_offsets(page)[0] if page[0] != _TABLE_NODE else ():
-                with contextlib.suppress(*_MALFORMED):
-                    yield _row(image, page, cell, usable)
+        # The byte that gives the page's kind may be the damaged one. A wrong guess yields no row
+        # of ours. Zero starts an overflow page.
+        kinds = (_TABLE_LEAF, _INDEX_LEAF, _INDEX_NODE) if page[0] else ()
+        for page[0] in [kind for kind in kinds if (kind ^ page[0]).bit_count() <= 1]:
+            with contextlib.suppress(*_MALFORMED):
+                for cell in _cell_offsets(page)[0]:
+                    with contextlib.suppress(*_MALFORMED):
+                        yield _row(image, page, cell, usable)
 
 
 def _usable(header: bytes | bytearray) -> int:

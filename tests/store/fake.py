@@ -41,7 +41,9 @@ def is_whole(store, branch):
     if not agents.list_agents(store, *branch.name):
         return False
     with store.database.reading() as sql:
-        stored = store.read_branch(sql, branch.id)
+        # Damage may have changed its id.
+        known = sql.execute("SELECT 1 FROM branches WHERE id = ?", (branch.id,)).fetchone()
+        stored = known and store.read_branch(sql, branch.id)
     places = store.locate(list(branch.entries))
     if not stored or stored.messages != branch.messages or len(places) < len(branch.entries):
         return False
