@@ -78,7 +78,8 @@ def rows(image: bytearray) -> Iterator[tuple[Any, ...]]:
         # The byte that gives the page's kind may be the damaged one. A wrong guess yields no row
         # of ours. Zero starts an overflow page.
         kinds = (_TABLE_LEAF, _INDEX_LEAF, _INDEX_NODE) if page[0] else ()
-        for page[0] in [kind for kind in kinds if (kind ^ page[0]).bit_count() <= 1]:
+        for kind in [kind for kind in kinds if (kind ^ page[0]).bit_count() <= 1]:
+            page[0] = kind
             with contextlib.suppress(*_MALFORMED):
                 for cell in _cell_offsets(page)[0]:
                     with contextlib.suppress(*_MALFORMED):
