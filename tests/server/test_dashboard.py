@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kvmem import Client, ContextLengthError, Engine
+from kvmem_core.engine import scheduler
 from kvmem_core.server import status_routes
 from tests.server import browser as browsing
 from tests.server.browser import act, enter, row, try_every_action
@@ -193,7 +194,9 @@ def test_a_turn_is_coloured_by_what_it_lost(page, fresh):
     assert lost[2:] == ["0", "0"]
 
 
-def test_accepted_drafts_are_shown_and_counted(page, saying, tmp_path):
+def test_accepted_drafts_are_shown_and_counted(page, saying, tmp_path, monkeypatch):
+    # An idle prefill would store the reply in other tokens than this model says it in.
+    monkeypatch.setattr(scheduler, "IDLE_AFTER_SECONDS", 3600)
     pieces = ("One", " two", " three", " four", " five", " six", " seven", " eight")
     with serving(saying(*pieces), tmp_path) as url, Client(url) as client:
         say = functools.partial(client.chat, conversation("Count.", "Go"), temperature=0)
