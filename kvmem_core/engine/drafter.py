@@ -1,6 +1,5 @@
 """Guessing a reply's next tokens from what its agent has read and said. It sees token ids alone."""
 
-import collections
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,15 +10,19 @@ MAX_DRAFT = 15
 _LONGEST_MATCH = 32
 _MAX_HISTORY = 1 << 15  # tokens, of the agent's other conversations
 _MAX_CONTEXT = 1 << 16  # of its own
-_CANDIDATES = 48
+_CANDIDATES, _VOTERS = 48, 12
 _HOPELESS = 0.05  # no device checks a token this cheaply
 _PRIOR_WEIGHT = 4
 _GAP = -1  # between two texts, so that no match spans them
 
-# How a guess came about: the match's length and its support, in steps, and whether all agree.
-Evidence = tuple[int, int, bool]
-_FORCED: Evidence = (-1, 0, True)
+# How a guess came about, in coarse steps: the match's length, its voters, and their share.
+Evidence = tuple[int, int, int]
+_FORCED: Evidence = (-1, 0, 0)  # as good as the longest match
+_FIRST_CHANCES = [2**order / (2**order + 4) for order in range(_LONGEST_MATCH.bit_length())]
 _BACK, _AHEAD = np.arange(_LONGEST_MATCH), np.arange(1, MAX_DRAFT + 1)
+_NEARNESS = 0.9**_BACK
+# An earlier place that ends as the text does: its weight, its match's length, and what followed.
+Voter = tuple[float, int, list[int]]
 
 
 class Record:
@@ -30,8 +33,7 @@ class Record:
         self._counts: dict[Evidence, tuple[float, float]] = {}
 
     def chance(self, evidence: Evidence) -> float:
-        length = 1 << evidence[0] if evidence != _FORCED else _LONGEST_MATCH
-        prior = self._prior.chance(evidence) if self._prior else length / (length + 4)
+        prior = self._prior.chance(evidence) if self._prior else _FIRST_CHANCES[evidence[0]]
         right, total = self._counts.get(evidence, (0, 0))
         return (right + _PRIOR_WEIGHT * prior) / (total + _PRIOR_WEIGHT)
 
@@ -74,23 +76,25 @@ class Drafter:
         self._end += len(new)
         self._write(forced)
         self._guesses = [(token, _FORCED) for token in forced]
-        chances = np.cumprod([self._record.chance(_FORCED)] * len(forced)).tolist()
-        length, followers = self._match(self._end + len(forced))
+        chances = [self._record.chance(_FORCED) ** (1 + n) for n in range(len(forced))]
+        voters = self._match(self._end + len(forced))
         for place in range(MAX_DRAFT - len(forced)):
-            if not (followers := [row for row in followers if row[place] != _GAP]):
+            votes: dict[int, float] = {}
+            for weight, _, followers in voters:
+                votes[followers[place]] = votes.get(followers[place], 0) + weight
+            votes.pop(_GAP, None)
+            if not votes:
                 break
-            token, votes = followers[-1][place], 1
-            if len(followers) > 1:  # a tie goes to the latest
-                counts = collections.Counter(row[place] for row in reversed(followers))
-                ((token, votes),) = counts.most_common(1)
-            order = min(length + place, _LONGEST_MATCH).bit_length() - 1
-            evidence = order, min(votes.bit_length(), 3), votes == len(followers)
+            token = max(votes, key=votes.__getitem__)
+            voters = [voter for voter in voters if voter[2][place] == token]
+            order = min(voters[0][1] + place, _LONGEST_MATCH).bit_length() - 1
+            share = int(4 * votes[token] / sum(votes.values()))
+            evidence = order, min(len(voters).bit_length(), 3), share
             self._guesses.append((token, evidence))  # even a hopeless one, to learn from
             chance = (chances[-1] if chances else 1) * self._record.chance(evidence)
             if chance < _HOPELESS:
                 break
             chances.append(chance)
-            followers = [row for row in followers if row[place] == token]
         return [token for token, _ in self._guesses[: len(chances)]], chances
 
     def _write(self, tokens: Tokens | Sequence[int]) -> None:
@@ -101,8 +105,8 @@ class Drafter:
         self._text[self._end : end] = tokens
         self._text[end : end + MAX_DRAFT] = _GAP
 
-    def _match(self, end: int) -> tuple[int, list[list[int]]]:
-        """Return the length of the longest earlier match, and what followed at each such place."""
+    def _match(self, end: int) -> list[Voter]:
+        """Return the earlier places that are most like the end of the text, weightiest first."""
         text, last, length = self._text, end - 1, 1
         ends = np.flatnonzero(text[:last] == text[last])
         while len(ends) > _CANDIDATES and length < _LONGEST_MATCH:
@@ -110,9 +114,11 @@ class Drafter:
                 break
             ends, length = longer, length + 1
         if not len(ends := ends[-_CANDIDATES:]):
-            return 0, []
+            return []
         same = text[ends[:, None] - _BACK] == text[last - _BACK]
         lengths = np.logical_and.accumulate(same, axis=1).sum(axis=1)
-        length = int(lengths.max())
-        ends = ends[lengths >= 1 << length.bit_length() - 1]  # those of about that length vote
-        return length, text[ends[:, None] + _AHEAD].tolist()
+        # What agrees beyond a changed name or number counts too, and so does being recent.
+        weights = (lengths + same @ _NEARNESS) ** 3 / np.sqrt(end + 16 - ends)
+        best = np.argsort(-weights)[:_VOTERS]
+        columns = weights[best], lengths[best], text[ends[best, None] + _AHEAD]
+        return list(zip(*(column.tolist() for column in columns), strict=True))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import statistics
 import time
 import weakref
 from collections.abc import Sequence
@@ -30,23 +31,24 @@ class StepCosts:
     """The recent times of decode steps, by their batch and their drafted tokens."""
 
     def __init__(self) -> None:
-        self._times: dict[Shape, dict[int, collections.deque[float]]] = {}
-        self._noted: dict[tuple[Shape, int], int] = {}
+        self._times: dict[tuple[Shape, int], collections.deque[float]] = {}
+        self._typical: dict[Shape, dict[int, tuple[float, int]]] = {}  # and the step it is good to
         self._steps = 0
 
     def note(self, shape: Shape, width: int, seconds: float) -> None:
         self._steps += 1
-        times = self._times.setdefault(shape, {})
-        times.setdefault(width, collections.deque(maxlen=_TIMINGS)).append(seconds)
-        self._noted[shape, width] = self._steps
+        times = self._times.setdefault((shape, width), collections.deque(maxlen=_TIMINGS))
+        times.append(seconds)
+        if len(times) > 1:  # a first run may compile
+            # A width that looks dear is no longer tried, so a few timings must not stand for long.
+            lasts = _STALE_AFTER_STEPS >> 2 * (_TIMINGS - len(times))
+            typical = statistics.median_low(times), self._steps + lasts
+            self._typical.setdefault(shape, {})[width] = typical
 
     def relative(self, shape: Shape) -> list[float] | None:
         """Return each width's cost in plain steps, or None until a plain step has been timed."""
-        known = {
-            width: sorted(times)[(len(times) - 1) // 2]  # a first run may compile
-            for width, times in self._times.get(shape, {}).items()
-            if len(times) > 1 and self._steps - self._noted[shape, width] < _STALE_AFTER_STEPS
-        }
+        typical = self._typical.get(shape, {}).items()
+        known = {width: seconds for width, (seconds, until) in typical if self._steps < until}
         if 0 not in known:
             return None
         costs = [1.0]

@@ -17,6 +17,11 @@ def test_it_proposes_what_followed_the_longest_match():
     assert chances == sorted(chances, reverse=True)
 
 
+def test_of_equal_matches_the_one_that_agrees_beyond_a_changed_token_wins():
+    context = ids(1, 2, 3, 4, 80, 5, 50, 6, 7, 8, 9, 81, 5, 60, 1, 2, 3, 4, 82, 5)
+    assert Drafter(context, [], Record()).propose(context)[0][0] == 50
+
+
 def test_a_draft_stops_at_the_end_of_an_earlier_conversation():
     context, history = ids(7, 8, 1, 2, 3, 4), [ids(90, 91, 92), ids(1, 2, 3, 4, 5, 6)]
     assert Drafter(context, history, Record()).propose(context)[0] == [5, 6]
@@ -58,3 +63,14 @@ def test_costs_are_measured_for_each_batch_and_a_slow_first_run_does_not_count()
         costs.note((0, 1), 2, 1.5 * seconds)
     assert costs.relative((0, 1))[WIDTHS.index(2)] == 1.5
     assert costs.relative((3, 1)) is None
+
+
+def test_a_width_that_was_dear_twice_is_soon_tried_again_and_one_that_stays_dear_is_not():
+    def cost_after(timings, steps):
+        costs = StepCosts()
+        for width, seconds in [(1, 9)] * timings + [(0, 1)] * steps:
+            costs.note((0, 1), width, seconds)
+        return costs.relative((0, 1))[1]
+
+    assert cost_after(2, 10) == cost_after(5, 500) == 9
+    assert cost_after(2, 50) < 1.1

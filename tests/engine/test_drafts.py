@@ -141,7 +141,7 @@ def test_a_stream_with_drafts_adds_up_to_the_reply(tiny):
 
 
 def test_tokens_that_a_grammar_forces_are_drafts(tiny, monkeypatch):
-    monkeypatch.setattr(Drafter, "_match", lambda self, end: (0, []))
+    monkeypatch.setattr(Drafter, "_match", lambda self, end: [])
     schema = {"const": {"a_long_and_fixed_name": "and a long fixed value"}}
     shape = {"type": "json_schema", "json_schema": {"schema": schema}}
     with Engine(tiny(), disk_budget=0) as engine:
