@@ -61,14 +61,17 @@ class Runner:
 
 
 def _rows(feeds: Sequence[Feed], drafts_too: bool) -> list[Row]:
-    """List the rows to draw at once. A draft's rows bet that the mask will stay as it is."""
-    rows, first = [], 0
+    """List the rows to draw at once. A draft's rows bet on the masks that its tokens will meet."""
+    rows, first = list[Row](), 0
     for feed in feeds:
         if reply := feed.generation:
-            mask = reply.mask()
-            lasts = not reply.sampler.penalises and (mask is None or not mask.flags.writeable)
-            for ahead in range(feed.samples if drafts_too and lasts else 1):
-                rows.append(Row(first + ahead, reply.sampler, mask, ahead))
+            masks, guesses = [reply.mask()], feed.samples - 1
+            if guesses and drafts_too and not reply.sampler.penalises:
+                if masks[0] is None or not masks[0].flags.writeable:  # such a mask seldom changes
+                    masks *= feed.samples
+                elif reply.constraint:
+                    masks += reply.constraint.foresee(feed.tokens[-guesses:].tolist())
+            rows += (Row(first + n, reply.sampler, mask, n) for n, mask in enumerate(masks))
         first += feed.samples
     return rows
 

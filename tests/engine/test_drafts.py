@@ -2,13 +2,17 @@
 
 import functools
 import random
+from types import SimpleNamespace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from kvmem import Engine
+from kvmem_core.chat.constraint import constraint
 from kvmem_core.engine import speculation
 from kvmem_core.engine.drafter import Drafter
+from kvmem_core.model import sampling
 from tests.helpers import KERNELS, ROUNDING, check, follow_up, record_batches, together
 from tests.tiny import ask, conversation, distributions, text
 
@@ -108,6 +112,23 @@ def test_a_rejected_token_is_never_sealed(tiny, monkeypatch, kernels):
     assert tokens_of(replies[1]) == tokens_of(replies[0])
     assert 30 < replies[1].usage.accepted_tokens < replies[1].usage.drafted_tokens
     np.testing.assert_allclose(*map(distributions, replies), atol=max(0.02, 20 * ROUNDING))
+
+
+def test_on_a_gpu_a_draft_under_a_grammar_is_sampled_in_one_draw(tiny, monkeypatch):
+    said, replies, draws, wait = {}, [], [], sampling.Draw.wait
+    monkeypatch.setattr(sampling, "device", SimpleNamespace(array_library=lambda: mx))
+    monkeypatch.setattr(sampling.Draw, "wait", lambda self: draws.append(1) or wait(self))
+    monkeypatch.setattr(speculation, "Drafter", flawed_oracle(said, random.Random(0)))
+    monkeypatch.setattr(constraint, "_FORESIGHT_SECONDS", 60)
+    for speculate in (False, True):
+        with Engine(tiny(), disk_budget=0, kernels="portable", speculate=speculate) as engine:
+            steps, prompt = record_batches(engine), conversation(text(20), "go on")
+            draws.clear()
+            replies.append(ask(engine, prompt, max_tokens=70, seed=1, **MANNERS[4]))
+        said[replies[0].usage.prompt_tokens] = tokens_of(replies[0])
+    assert tokens_of(replies[1]) == tokens_of(replies[0])
+    assert 20 < replies[1].usage.accepted_tokens < replies[1].usage.drafted_tokens
+    assert len(draws) <= len(steps)
 
 
 def test_an_agent_drafts_from_its_own_past_alone_even_after_a_restart(tiny, tmp_path):

@@ -1,8 +1,11 @@
 """Decides which tokens may come next in one reply."""
 
+import contextlib
 import functools
+import gc
 import logging
 import time
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +20,7 @@ log = logging.getLogger("kvmem")
 # A grammar runs on the worker, between the steps of every other request. This is the CPU time that
 # it may take at once, and the time that each token adds back.
 _SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.025
+_FORESIGHT_SECONDS = 0.002  # about what a GPU's step hides
 
 
 class Constraint:
@@ -52,6 +56,7 @@ class Constraint:
         self._compiled = compiler.matchers(expectation) if compiler else Matchers([], [], [])
         self._matchers = [matcher.copy() for matcher in self._compiled.first]
         self._seconds = _SECONDS
+        self._foreseen: dict[tuple[int, ...], Mask] = {}  # by the tokens that lead there from here
         self._check_budget()
 
     @property
@@ -64,17 +69,32 @@ class Constraint:
         if self._forced:
             return np.arange(self._width) == self._forced[0]
         if self._matchers:
-            started = time.thread_time()
-            masks = [mask for matcher in self._matchers if (mask := matcher.mask()) is not None]
-            self._seconds -= time.thread_time() - started
-            if masks and self._seconds > 0:
-                return functools.reduce(np.logical_or, masks)
+            if () in self._foreseen:
+                return self._foreseen[()]
+            with self._timed():
+                mask = _allowed(self._matchers)
+            if mask is not None and self._seconds > 0:
+                return mask
             log.info("a grammar is stuck or too slow, so the rest of its reply is only validated")
             self._matchers = []
         barred = self._barred if self._scanner.may_end else self._barred | self._ends
         if self._scanner.phase == "reasoning":
             barred |= self._turns
         return _all_but(barred, self._size, self._width) if barred else None
+
+    def foresee(self, draft: Sequence[int]) -> list[Mask]:
+        """Return a grammar's masks after the first tokens of a draft, as far as they come quickly.
+
+        If those tokens are accepted and the grammar still holds, `mask` returns these very arrays.
+        """
+        matchers, deadline = _copies(self._matchers), time.thread_time() + _FORESIGHT_SECONDS
+        self._foreseen = {}
+        for place, token in enumerate(draft):
+            matchers = [matcher for matcher in matchers if matcher.consume([token])]
+            if (mask := _allowed(matchers)) is None or time.thread_time() > deadline:
+                break
+            self._foreseen[tuple(draft[: place + 1])] = mask
+        return list(self._foreseen.values())
 
     def forced(self) -> list[int]:
         """Return the next tokens, as far as there is no choice. The mask still decides."""
@@ -85,6 +105,7 @@ class Constraint:
         scanner = self._scanner
         before = scanner.phase
         spans = scanner.feed(token)
+        foreseen, self._foreseen = self._foreseen, {}
         if scanner.ended:
             return
         if self._loops and (self._matchers or scanner.phase != "text"):
@@ -94,10 +115,10 @@ class Constraint:
         if scanner.phase == "reasoning" or (scanner.free and not self._spec.forced):
             self._matchers = []
         elif self._matchers:
-            started = time.thread_time()
-            self._matchers = [matcher for matcher in self._matchers if matcher.consume([token])]
-            spent = time.thread_time() - started
-            self._seconds = min(self._seconds + _SECONDS_PER_TOKEN, _SECONDS) - spent
+            self._seconds = min(self._seconds + _SECONDS_PER_TOKEN, _SECONDS)
+            with self._timed():
+                self._matchers = [m for m in self._matchers if m.consume([token])]
+            self._foreseen = {path[1:]: m for path, m in foreseen.items() if path[:1] == (token,)}
         elif scanner.phase == "call" and before != "call" and self._compiler:
             # If the token that opened the call also spoilt it, the parser will report the call.
             begun = self._compiler.tokens("".join(text for kind, text in spans if kind == "call"))
@@ -105,11 +126,29 @@ class Constraint:
         elif before in ("reasoning", "text") and scanner.phase != before:
             self._matchers = _copies(self._compiled.after_reasoning)
 
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        """Charge the grammar for the time, unless Python collected all its garbage meanwhile.
+
+        With a few frameworks imported, that alone takes longer than a grammar may.
+        """
+        collections = gc.get_stats()[-1]["collections"]
+        started = time.thread_time()
+        yield
+        spent = time.thread_time() - started
+        if gc.get_stats()[-1]["collections"] == collections:
+            self._seconds -= spent
+
     def _check_budget(self) -> None:
         spent = self._budget is not None and self._scanner.reasoning_tokens >= self._budget
         if spent and self._scanner.phase == "reasoning" and not self._forced:
             self._forced = list(self._closing)
             self._barred |= self._reopening
+
+
+def _allowed(matchers: list[Matcher]) -> Mask | None:
+    masks = [mask for matcher in matchers if (mask := matcher.mask()) is not None]
+    return functools.reduce(np.logical_or, masks) if masks else None
 
 
 def _copies(matchers: list[Matcher]) -> list[Matcher]:
