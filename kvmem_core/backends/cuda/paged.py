@@ -24,19 +24,43 @@ def supports(spec: GroupSpec, device: Device) -> bool:
     return widths and spec.dtype != "float32" and not spec.latent and device.mma
 
 
-class _Tile(NamedTuple):
-    """Up to 16 query rows of one span, and the pages that they see."""
+class _Cuts(NamedTuple):
+    """How some tiles are split over blocks. It holds until one of them gains a page."""
 
-    pages: int
-    first_page: int
-    head: tuple[int, int, int, int]  # the first fields of `Item`
-    slots: int
+    items: np.ndarray  # less what each gets from its tile
+    tiles: np.ndarray  # of each item
+    parts: int
 
 
 @dataclass(frozen=True)
 class Plan:
     inputs: tuple[mx.array, ...]  # the table, the scratch and the counters
     size: tuple[int, int]  # its blocks, and the length of its table
+
+
+@lru_cache(maxsize=64)
+def _cut(pages: tuple[int, ...], wave: int, warps: int) -> _Cuts:
+    most = _split_size(pages, wave, warps)
+    items, tiles, parts = [], [], 0
+    # Long blocks first, so that short ones fill the end.
+    for tile, count in sorted(enumerate(pages), key=lambda pair: pair[1] / (-pair[1] // most)):
+        splits = -(-count // most)
+        for split in range(splits):
+            low, high = count * split // splits, count * (split + 1) // splits
+            items.append((0, 0, 0, 0, low, high, 0, parts, split, splits, 0, 0))
+        tiles += [tile] * splits
+        parts += splits if splits > 1 else 0
+    return _Cuts(np.array(items, np.int32), np.array(tiles), parts)
+
+
+def _split_size(pages: Sequence[int], wave: int, warps: int) -> int:
+    """The most pages for one block: as few as keep all blocks resident at once."""
+    if 2 * len(pages) > wave:
+        return max(4 * warps, -(-sum(pages) // (_WAVES * wave)))
+    size = max(warps, -(-sum(pages) // wave))
+    while sum(-(-count // size) for count in pages) > wave:
+        size += 1 + size // 16
+    return size
 
 
 def _launch(
@@ -80,17 +104,8 @@ class PagedAttention:
 
     def table(self, tables: Sequence[SpanTable], padded: bool = False) -> tuple[np.ndarray, int]:
         """Return the kernel's table, and its blocks. With `padded` there are few such numbers."""
-        tiles = self._tiles(tables)
-        most = self._split_size([tile.pages for tile in tiles])
-        items, parts = [], 0
-        # Long blocks first, so that short ones fill the end.
-        tiles.sort(key=lambda tile: -tile.pages / -(-tile.pages // most))
-        for pages, first, head, slots in tiles:
-            splits = -(-pages // most)
-            for split in range(splits):
-                low, high = first + pages * split // splits, first + pages * (split + 1) // splits
-                items.append((*head, low, high, slots, parts, split, splits, 0, 0))
-            parts += splits if splits > 1 else 0
+        tiles, pages = self._tiles(tables)
+        items, owners, parts = _cut(pages, self._wave, self._warps)
         if parts > self._parts:
             self._reserve(2 * parts)
         count = (
@@ -98,31 +113,24 @@ class PagedAttention:
         )
         rows = np.zeros((count, _ITEM_INTS), np.int32)
         rows[: len(items)] = items
+        rows[: len(items), :7] += np.array(tiles, np.int32)[owners]
         rows[:, 6] += count * _ITEM_INTS
         table = np.concatenate([rows.ravel(), *(table.slots for table in tables)], dtype=np.int32)
         return table, count * self._spec.kv_heads
 
-    def _tiles(self, tables: Sequence[SpanTable]) -> list[_Tile]:
-        tiles, slots = [], 0
+    def _tiles(self, tables: Sequence[SpanTable]) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
+        """Cut spans into 16 query rows. Returns the first fields of `Item`, and the pages seen."""
+        tiles: list[tuple[int, ...]] = []
+        pages, slots = [], 0
         for table in tables:
             total = table.count * self._group
             for row in range(0, total, _ROWS):
                 rows = min(_ROWS, total - row)
                 first = self._spec.first_page(table.start + row // self._group)
-                last = (table.start + (row + rows - 1) // self._group) // PAGE
-                head = table.row, table.start, row, rows
-                tiles.append(_Tile(last + 1 - first, first, head, slots))
+                pages.append((table.start + (row + rows - 1) // self._group) // PAGE + 1 - first)
+                tiles.append((table.row, table.start, row, rows, first, first, slots))
             slots += len(table.slots)
-        return tiles
-
-    def _split_size(self, pages: list[int]) -> int:
-        """The most pages for one block: as few as keep all blocks resident at once."""
-        if 2 * len(pages) > self._wave:
-            return max(4 * self._warps, -(-sum(pages) // (_WAVES * self._wave)))
-        size = max(self._warps, -(-sum(pages) // self._wave))
-        while sum(-(-count // size) for count in pages) > self._wave:
-            size += 1 + size // 16
-        return size
+        return tiles, tuple(pages)
 
     def _reserve(self, parts: int) -> None:
         self._parts = parts
