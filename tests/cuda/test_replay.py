@@ -12,7 +12,7 @@ from kvmem_core.backends.cuda.replay import program
 from kvmem_core.backends.cuda.replay.trace import trace
 from kvmem_core.engine import speculation
 from tests.helpers import check, follow_up, inside, together
-from tests.tiny import Stock, ask, conversation, text
+from tests.tiny import Stock, ask, conversation, distributions, text
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -69,6 +69,23 @@ def test_a_batch_drafts_and_a_restart(tiny, tmp_path, monkeypatch, architecture,
     stock = exact_stock(folder)
     with mx.stream(mx.cpu):
         assert max(map(stock.error, prompts, replies)) < 0.02
+
+
+def test_a_graph_outlives_a_resize_of_the_pools(tiny):
+    prompt, folder = conversation(text(140, 1), "so"), tiny("qwen3", dtype="float16")
+
+    def move_pools(core):
+        for pool in core.pages.pools:
+            pool.resize(pool.capacity + 3)
+        return set(core.runner.network.replayer._graphs)
+
+    with Engine(folder, disk_budget=0, kernels="cuda", speculate=False) as engine:
+        ask(engine, prompt, max_tokens=1)
+        before = ask(engine, prompt, max_tokens=3)
+        graphs = inside(engine, move_pools)
+        after = ask(engine, prompt, max_tokens=3)
+        assert graphs and inside(engine, move_pools) == graphs
+    np.testing.assert_array_equal(distributions(after), distributions(before))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import numpy as np
 
 from kvmem_core.backends.cuda.recording import Command, Frame, Recorder
 
+_POOLS_BYTES = 16  # the addresses of a layer's two pools. All layers' come before the table.
+
 
 class RecordedPass:
     def __init__(self, kernels: Any, recorder: Recorder, place: int) -> None:
@@ -29,14 +31,15 @@ class RecordedPass:
 
         def source(passes: Sequence[Any]) -> tuple[np.ndarray, Hashable]:
             table, blocks = paged.table(passes[place].tables, padded=True)
-            pools = (tuple(pool.bases.tolist()) for pool in (kernels.exact, kernels.packed))
-            return table, (blocks, *pools, len(paged.workspace[0]))
+            pools = np.stack([kernels.exact.bases, kernels.packed.bases], axis=1).view(np.int32)
+            return np.append(pools, table), (blocks, len(paged.workspace[0]))
 
         index = self._recorder.source((place, heads), source)
 
         def build(frame: Frame, queries: int, keys: int = 0, values: int = 0) -> Command:
-            table, (blocks, exact, packed, _) = frame.tables[index]
-            inputs = queries, logits, keys, values, exact[layer], packed[layer], table
+            pools, (blocks, _) = frame.tables[index]
+            table = pools + _POOLS_BYTES * kernels.spec.layers
+            inputs = queries, logits, keys, values, pools + _POOLS_BYTES * layer, 0, table
             return Command(paged.kernel, (blocks, 1, 1), [*inputs, *paged.workspace, 0], scalars)
 
         shape = rows, heads, kernels.spec.value_dim

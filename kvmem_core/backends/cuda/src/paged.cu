@@ -181,6 +181,8 @@ KERNEL(const T* queries, const T* sinks, const T* keys, const T* values, void* e
   Shared& shared = *(Shared*)memory;
   const Item item = ((const Item*)table)[blockIdx.x / KV_HEADS];
   if (!item.rows) return;  // a replay pads its table, to keep its grid
+  // A replay gives the place of the pools' addresses, so that its graph outlives a resize.
+  if (!packed) packed = ((void**)exact)[1], exact = ((void**)exact)[0];
   const int* slots = table + item.slots;
   int head = blockIdx.x % KV_HEADS, page = item.first_page + threadIdx.x / 32;
 
