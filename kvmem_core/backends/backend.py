@@ -45,6 +45,7 @@ class Backend(abc.ABC):
     starts_early = False  # whether a short pass goes to the device before it is fully built
     replays = False  # whether it has a `replayer`
     overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
+    takes_rows = False  # whether a pass also takes a decode's own `[T, heads, 1, dim]`
 
     def __init__(self, memo: Memo, requested: bool = False) -> None:
         self.memo, self.requested = memo, requested  # the second: the user named this backend

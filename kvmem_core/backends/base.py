@@ -44,7 +44,8 @@ class Verdict:
     """The result of the trial that chose how to decode one shape of attention."""
 
     shape: str
-    choice: str
+    choice: str  # for a batch
+    alone: str  # for one sequence
     problem: str | None  # why no fused kernel was chosen
     seconds: dict[str, list[float]]  # of a layer by each correct method: one agent, then a batch
     file: str

@@ -30,7 +30,10 @@ log = logging.getLogger("kvmem")
 _FALLBACK = "dequantize"
 # Cached and new tokens: no past, the ends of a page, drafts across one, and a split context.
 _CHECKED = [(0, 1), (63, 1), (128, 1), (188, FEW_TOKENS), (5, 3), (700, 1)]
+_PLAIN = [[(130, 1), (5, 1)], [(130, 1)]]  # with no drafts, and alone, a method may go another way
 _TIMED = [[4096], [256, 512, 1024, 2048, 2048, 3072, 4096, 4096]]  # one agent, and a batch
+# Dequantizing a batch must win clearly. Its time and memory grow faster than the trial's shows.
+_HANDICAP = 1.3
 _LAYERS, _REPEATS = 8, 3
 _RECORD = pydantic.TypeAdapter(Verdict)
 
@@ -67,11 +70,11 @@ def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bo
             verdict = None
         if verdict is None or (insist and verdict.choice not in candidates.fused):
             # Should the trial take the process down, the next one finds this.
-            died = Verdict(shape, _FALLBACK, "a process died during their trial", {}, str(path))
-            _write(file, died)
+            log.info("timing the ways to attend (%s). The first start compiles them.", shape)
+            cause = "a process died during their trial"
+            _write(file, Verdict(shape, _FALLBACK, _FALLBACK, cause, {}, str(path)))
             with _erased_at_exit(path):
-                choice, problem, seconds = _hold_trial(spec, form, candidates, insist)
-            verdict = Verdict(shape, choice, problem, seconds, str(path))
+                verdict = Verdict(shape, *_hold_trial(spec, form, candidates, insist), str(path))
             _write(file, verdict)
     if verdict.problem and candidates.fused:
         log.warning(
@@ -84,7 +87,7 @@ def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bo
 
 def _hold_trial(
     spec: GroupSpec, form: Queries, candidates: Candidates, insist: bool
-) -> tuple[str, str | None, dict[str, list[float]]]:
+) -> tuple[str, str, str | None, dict[str, list[float]]]:
     seconds, problem = {}, None
     for name, method in {**candidates.portable, **candidates.fused}.items():
         try:
@@ -96,14 +99,16 @@ def _hold_trial(
                 cause = str(error).strip().partition("\n")[0] or type(error).__name__
                 problem = f"they failed their trial: {cause}"
 
-    def fastest(names: Mapping[str, Method]) -> str | None:
-        passed = [name for name in names if name in seconds]
-        return min(passed, key=lambda name: np.prod(seconds[name]), default=None)
-
-    portable, fused = fastest(candidates.portable), fastest(candidates.fused)
-    if fused and (insist or not portable or np.less_equal(seconds[fused], seconds[portable]).all()):
-        return fused, None, seconds
-    return portable or _FALLBACK, "they were slower" if fused else problem, seconds
+    portable = [name for name in candidates.portable if name in seconds]
+    alone = min(portable, key=lambda name: seconds[name][0], default=_FALLBACK)
+    costs = {name: seconds[name][1] * (_HANDICAP if name == _FALLBACK else 1) for name in portable}
+    batch = min(costs, key=costs.__getitem__, default=_FALLBACK)
+    bar = (seconds[alone][0], seconds[batch][1]) if portable and not insist else np.inf
+    fused = [name for name in candidates.fused if name in seconds]
+    if winners := [name for name in fused if np.less_equal(seconds[name], bar).all()]:
+        best = min(winners, key=lambda name: np.prod(seconds[name]))
+        return best, best, None, seconds
+    return batch, alone, "they were slower" if fused else problem, seconds
 
 
 def _check(spec: GroupSpec, form: Queries, method: Method) -> None:
@@ -113,6 +118,8 @@ def _check(spec: GroupSpec, form: Queries, method: Method) -> None:
     trial = Trial(kernels, batch)
     for sinks in (False, True):
         trial.check_attention(form.heads, form.dtype, sinks)
+    for batch in _PLAIN:
+        Trial(kernels, batch).check_attention(form.heads, form.dtype)
 
 
 def decodes(kernels: GroupKernels, lengths: list[int]) -> list[Span]:

@@ -135,7 +135,8 @@ def _trial(trial: dict[str, Any]) -> list[str]:
         f"  {name}: {alone * 1e6:.0f} us a layer for one agent, {batch * 1e6:.0f} us for eight"
         for name, (alone, batch) in trial["seconds"].items()
     ]
-    return [f"{trial['shape']}: {trial['choice']}{why}", *times, f"  kept in {trial['file']}"]
+    choice = ", and for a batch ".join(dict.fromkeys([trial["alone"], trial["choice"]]))
+    return [f"{trial['shape']}: {choice}{why}", *times, f"  kept in {trial['file']}"]
 
 
 def _format(builtin: tuple[str, ...]) -> str:

@@ -49,7 +49,8 @@ class Instruments:
     def kernels(self) -> str:
         """Name the backend, and what its trials chose."""
         backend = self._core.model.backend
-        chosen = ", ".join(sorted({verdict.choice for verdict in backend.verdicts()}))
+        names = {name for verdict in backend.verdicts() for name in (verdict.choice, verdict.alone)}
+        chosen = ", ".join(sorted(names))
         return f"{backend.name} ({chosen})" if chosen else backend.name
 
     def allocated(self) -> int:

@@ -75,7 +75,7 @@ class Network:
         self._ragged = route.mixed and bool(self.spec.state)
         make_states = backend.states if self._ragged and route.shortcuts else ArrayStates
         self.states: States = make_states(self.spec.state)
-        self.starts_early, self._overlaps = backend.starts_early, backend.overlaps_passes
+        self.backend, self.starts_early = backend, backend.starts_early
         recorded = [*self.kernels, *[self.states] * self._ragged]
         self.replayer = backend.replayer(recorded) if route.replays else None
 
@@ -83,7 +83,7 @@ class Network:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
         output, logits = Output(self.states), []
         for batch in self._batches(parts):
-            if output.pending and not self._overlaps:
+            if output.pending and not self.backend.overlaps_passes:
                 mx.eval(output.pending)
             tokens = np.concatenate([part.tokens for part in batch])
             rows = self._pass(batch, tokens, {}, output, self.starts_early)
@@ -167,8 +167,8 @@ class Network:
 
         def build(layer: AttentionLayer | RecurrentLayer) -> Any:
             if isinstance(layer, AttentionLayer):
-                group = self.spec.groups[layer.group]
-                return kind(steps[layer.group], group, layer.layer, offset, pacer)
+                step, group = steps[layer.group], self.spec.groups[layer.group]
+                return kind(step, group, layer.layer, offset, pacer, self.backend.takes_rows)
             if ragged:
                 return RaggedCache(ragged, layer.fields)
             return stock.cache(layer) if stock else ArraysCache(len(layer.fields))

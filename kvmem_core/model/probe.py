@@ -15,7 +15,8 @@ from kvmem_core.model.weights import Weights
 # Each step lists (sequence, start, end): lone chunks, a decode beside a chunk, a ragged decode.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
-_PACKED_BATCH = [(150, 1), (140, 1), (130, 12)]  # cached and new tokens: decodes, and a chunk
+# Cached and new tokens: decodes beside a chunk, and a decode alone.
+_PACKED_BATCHES = [(150, 1), (140, 1), (130, 12)], [(150, 1)]
 _SAMPLED_LOGITS = 32
 _TOLERANCE, _FLOAT32_TOLERANCE, _WIDEST_TOLERANCE = 0.06, 0.01, 0.2
 
@@ -48,11 +49,12 @@ class Probe:
         # Eight tokens never reach a packed page, and on real keys the codec's error would hide a
         # small fault. So those pages are checked apart from the model.
         for kernels in (kernels for kernels in network.kernels if kernels.spec.bits < 16):
-            trial, kv_heads = Trial(kernels, _PACKED_BATCH), kernels.spec.kv_heads
-            if network.route.paged_decode:
-                trial.check_attention(max(heads // kv_heads, 1) * kv_heads)
-            if not network.route.paged_prefill:
-                trial.check_fetch()
+            for batch in _PACKED_BATCHES:
+                trial, kv_heads = Trial(kernels, batch), kernels.spec.kv_heads
+                if network.route.paged_decode:
+                    trial.check_attention(max(heads // kv_heads, 1) * kv_heads)
+                if not network.route.paged_prefill:
+                    trial.check_fetch()
 
     def _check_logits(self, network: Network) -> None:
         for kernels in network.kernels:

@@ -16,13 +16,6 @@ from kvmem_core.backends.pacing import Pacer
 from kvmem_core.cache.spec import GroupSpec
 
 
-def _by_token(x: Array) -> Array:
-    batch, heads, length, dim = x.shape
-    if length > 1:
-        x = x.transpose(0, 2, 1, 3)
-    return x.reshape(batch * length, heads, dim)
-
-
 @dataclass(frozen=True)
 class _WindowMask:
     """Lets `attention` check that a layer's mask and its cache agree on the window."""
@@ -63,7 +56,7 @@ def attention(
     elif mask is not None and not (isinstance(mask, _WindowMask) and mask.window == spec.window):
         raise TypeError("the model makes its own attention mask")
     batch, heads, length, _ = queries.shape
-    output = keys.step.attend(keys.layer, _by_token(queries), scale, sinks)
+    output = keys.step.attend(keys.layer, keys.by_token(queries), scale, sinks)
     keys.pacer.reached(output)
     if length == 1:
         return output.reshape(batch, heads, 1, spec.value_dim)
@@ -79,6 +72,14 @@ class PagedCache:
     layer: int
     offset: Any  # each row's position: a vector where the rows are different sequences
     pacer: Pacer
+    takes_rows: bool
+
+    def by_token(self, x: Array) -> Array:
+        """Lay the model's `[batch, heads, length, dim]` out for the pass."""
+        batch, heads, length, dim = x.shape
+        if length > 1:
+            return x.transpose(0, 2, 1, 3).reshape(batch * length, heads, dim)
+        return x if self.takes_rows else x.reshape(batch, heads, dim)
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
@@ -87,9 +88,10 @@ class PagedCache:
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Any, Any]:
         if self.spec.latent:
-            self.step.append(self.layer, _by_token(mx.concatenate([keys, values], axis=-1)), None)
+            latent = mx.concatenate([keys, values], axis=-1)
+            self.step.append(self.layer, self.by_token(latent), None)
             return self, _RotaryKeys(values)
-        self.step.append(self.layer, _by_token(keys), _by_token(values))
+        self.step.append(self.layer, self.by_token(keys), self.by_token(values))
         return self, self
 
     def keys_and_values(self) -> tuple[Any, Any]:  # for a later layer that shares this cache

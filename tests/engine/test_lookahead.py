@@ -9,6 +9,7 @@ import pytest
 
 from kvmem import Engine
 from kvmem_core.backends import pacing
+from kvmem_core.backends.portable import group, lone
 from kvmem_core.model import sampling
 from tests.helpers import KERNELS, check, follow_up, inside, together
 from tests.tiny import ask, conversation, distributions, text
@@ -123,3 +124,21 @@ def test_a_guess_that_fails_costs_nothing(tiny):
         guesses.clear()
         assert_same([say()], [expected])
         assert guesses
+
+
+def test_a_gpus_lone_portable_decode_gives_the_plain_ones_reply(tiny, monkeypatch):
+    """It reads packed pages, crosses into a new page, and has its next step queued."""
+    calls, call, replies = [], lone.LoneAttention.__call__, []
+    monkeypatch.setattr(lone.LoneAttention, "__call__", lambda *a: calls.append(1) or call(*a))
+    for kind in ("cpu", "metal"):
+        monkeypatch.setattr(group, "device", SimpleNamespace(kind=lambda kind=kind: kind))
+        options = {"disk_budget": 0, "kernels": "portable", "speculate": False}
+        with Engine(tiny("qwen3", head_dim=64), **options) as engine:
+            inside(engine, lambda core: setattr(core.runner, "lookahead", True))
+            calls.clear()
+            prompt = conversation(text(145), "go on")
+            replies.append(ask(engine, prompt, max_tokens=30, temperature=1, seed=1))
+        assert bool(calls) == (kind == "metal")
+    assert replies[0].text == replies[1].text
+    assert replies[0].usage.prompt_tokens < 192 < replies[0].usage.prompt_tokens + 29
+    np.testing.assert_allclose(*map(distributions, replies), atol=0.01)

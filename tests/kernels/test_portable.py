@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+from kvmem_core.backends import verdict
 from kvmem_core.backends.base import Span
+from kvmem_core.backends.portable import lone
+from kvmem_core.backends.portable.backend import PortableBackend
+from kvmem_core.backends.portable.dense import DenseAttention
 from kvmem_core.backends.portable.group import METHODS, PortableKernels
+from kvmem_core.backends.portable.pools import Queries
+from kvmem_core.backends.tables import span_tables
 from kvmem_core.backends.trial import Trial
 from kvmem_core.backends.verdict import decodes
 from kvmem_core.cache.spec import PAGE, GroupSpec
@@ -48,7 +54,7 @@ def decode_last(spec, strategy, q, k, v, sinks=None):
     return np.array(append(past, 1).attend(0, mx.array(q[None]), q.shape[-1] ** -0.5, sinks))[0]
 
 
-# MLX has no product that reads these pages in place on CUDA.
+# On CUDA, a product that reads pages in place compiles for a minute for each format.
 STRATEGIES = ["dequantize"] if mx.cuda.is_available() else list(METHODS)
 
 
@@ -132,6 +138,55 @@ def test_a_mixed_batch_matches_numpy(strategy, spec):
     trial.check_fetch()
 
 
+@pytest.mark.parametrize("span", [(128, 1), (330, 1), (191, 1), (200, 8)], ids=str)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        GroupSpec(7, 2, 48, 128, "bfloat16", 4),
+        GroupSpec(1, 1, 64, 64, "float16", 8, window=100),
+        GroupSpec(1, 1, 48, 32, "bfloat16", 4, latent=True),
+    ],
+)
+def test_a_gpus_lone_decode_matches_numpy(spec, span):
+    def method(pools, tables, form):
+        assert lone.suits(spec, tables[0])
+        return lone.LoneAttention(pools, tables[0])
+
+    trial = Trial(PortableKernels(spec, lambda _: method), [span])
+    for sinks in (False, True):
+        trial.check_attention(3 * spec.kv_heads, sinks=sinks)
+
+
+@pytest.mark.parametrize("room", [1, 2, 9], ids="room for {} layers".format)
+def test_each_layer_gets_its_own_of_the_pages_that_were_gathered_ahead(monkeypatch, room):
+    kernels = PortableKernels(spec := GroupSpec(11, 2, 32, 64, "bfloat16", 4))
+    monkeypatch.setattr(lone, "_AHEAD_BYTES", room * 4 * spec.packed_bytes // spec.layers)
+    (table,) = span_tables(spec, decodes(kernels, [200]))
+    mx.random.seed(0)
+    for layer in range(spec.layers):
+        for array in kernels.exact.layer(layer):
+            array[:] = mx.random.normal(array.shape).astype(array.dtype)
+    kernels.seal([0, 1], [1, 0])
+    ours, plain = lone.LoneAttention(kernels, table), DenseAttention(kernels, table)
+    queries = mx.random.normal((1, 4, 1, 32))
+    for layer in [*range(spec.layers), 4, 4]:  # a layer that shares another's pages comes back
+        assert mx.allclose(*(f(layer, queries, 0.2, None) for f in (ours, plain)), atol=1e-2)
+
+
+def test_one_agent_and_a_batch_each_get_the_method_that_suits_them(monkeypatch, tmp_path):
+    seconds = {METHODS["dequantize"]: [1.0, 2.8], METHODS["grouped"]: [2.0, 3.0]}
+    candidates = verdict.Candidates({name: METHODS[name] for name in ("dequantize", "grouped")})
+    monkeypatch.setattr(verdict, "folder", lambda: tmp_path)
+    monkeypatch.setattr(verdict, "_check", lambda *_: None)
+    monkeypatch.setattr(verdict, "time_decode", lambda s, f, method, n: seconds[method][len(n) > 1])
+    monkeypatch.setattr(PortableBackend, "candidates", lambda *_: candidates)
+    kernels = PortableBackend(None).kernels(spec := GroupSpec(1, 1, 16, 16, "bfloat16", 4))
+    method = kernels.choose(form := Queries(1, mx.bfloat16))
+    tables = span_tables(spec, decodes(kernels, [130, 200]))
+    assert isinstance(method(kernels, tables[:1], form), DenseAttention)
+    assert method(kernels, tables, form)._shape.strategy == "grouped"
+
+
 @pytest.mark.parametrize("spoilt", ["queries", "keys", "values"])
 def test_one_sequences_nan_reaches_no_other(spoilt):
     kernels = PortableKernels(GroupSpec(1, 1, 32, 32, "bfloat16", 4))
@@ -177,7 +232,8 @@ def layer_cost(strategy, lengths, tokens):
 def test_a_layer_costs_the_host_little_more_for_sixteen_agents(strategy, tokens):
     one = layer_cost(strategy, [640], tokens)
     sixteen = layer_cost(strategy, [64 * n for n in range(1, 17)], tokens)
-    assert sixteen[0] <= 1.5 * one[0] and sixteen[1] <= 1.5 * one[1]
+    if mx.default_device().type == mx.cpu:  # on a GPU, `benchmarks.portable` counts whole layers
+        assert sixteen[0] <= 1.5 * one[0] and sixteen[1] <= 1.5 * one[1]
     assert sixteen == layer_cost(strategy, [640, 128], tokens)
 
 

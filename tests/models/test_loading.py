@@ -160,7 +160,7 @@ def test_the_probe_reads_packed_pages(tiny, stock, tmp_path, monkeypatch, caplog
     products, pack = batched._products, codec.pack
     swapped = lambda shape, fields, *rest: products(shape, fields[3:] + fields[:3], *rest)  # noqa: E731
     monkeypatch.setattr(batched, "_products", swapped)
-    monkeypatch.setattr(batched, "_graph", batched._graph.__wrapped__)
+    monkeypatch.setattr(batched, "compiled", batched.compiled.__wrapped__)
     reply = turn(tiny(), tmp_path, kv_bits=8, kernels="portable")
     assert "decode more slowly" in caplog.text
     assert stock(tiny()).error(MESSAGES, reply) < 0.03

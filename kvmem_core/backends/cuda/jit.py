@@ -1,14 +1,14 @@
 """Kernels from the sources in `src/`, compiled at their first launch."""
 
 import hashlib
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import resources
 
 import mlx.core as mx
 
+from kvmem_core.backends.compiled import traced
 from kvmem_core.backends.cuda import nvrtc
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.cache.spec import GroupSpec
@@ -18,7 +18,6 @@ Blocks = tuple[int, int, int]
 Launch = Callable[..., list[mx.array]]  # takes the input arrays
 
 _C_TYPES = {mx.bfloat16: "struct BFloat16", mx.float16: "struct Float16", mx.float32: "float"}
-_numbers = itertools.count()
 
 
 def page_constants(spec: GroupSpec) -> Constants:
@@ -87,9 +86,7 @@ class Kernel:
 
         MLX copies and hashes the binary for each call, but a compiled function does so once.
         """
-        compiled = mx.compile(lambda _, *inputs: self(inputs, blocks, shapes, dtype, scalars))
-        # MLX knows a function by its address, which a later one may get. The number is unique.
-        return partial(compiled, next(_numbers))
+        return traced(lambda *inputs: self(inputs, blocks, shapes, dtype, scalars))
 
     def __call__(
         self,

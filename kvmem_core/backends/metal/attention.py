@@ -116,7 +116,7 @@ class FusedAttention:
             template=[*shape, ("Q", form.dtype)],
             grid=(-(-spec.value_dim // 32) * 32, form.heads, len(tokens)),
             threadgroup=(32, 1, 1),
-            output_shapes=[(len(tokens), form.heads, spec.value_dim)],
+            output_shapes=[(len(tokens), form.heads, 1, spec.value_dim)],
             output_dtypes=[form.dtype],
         )
         self._no_sinks = mx.zeros(form.heads, form.dtype)

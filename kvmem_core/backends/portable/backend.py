@@ -14,6 +14,7 @@ from kvmem_core.cache.spec import GroupSpec
 
 class PortableBackend(Backend):
     name = "portable"
+    takes_rows = True  # since each reshape costs the host as much as a small launch
     overlaps_passes = False  # the second would copy the pool that the first has yet to read
 
     def __init__(self, memo: Memo, requested: bool = False) -> None:
@@ -26,9 +27,11 @@ class PortableBackend(Backend):
 
     def candidates(self, spec: GroupSpec, form: Queries) -> Candidates:
         """List the ways to decode that are worth a trial here."""
-        # MLX has a product that reads pages in place on Metal. On a CPU it is slow.
-        in_place = device.kind() == "metal" and spec.bits < 16 and not spec.latent
-        return Candidates(METHODS if in_place else {"dequantize": METHODS["dequantize"]})
+        # The others read pages in place, which is slow on a CPU.
+        names = {"metal": list(METHODS), "cuda": ["dequantize", "grouped"]}.get(device.kind())
+        if not names or spec.bits == 16 or spec.latent:
+            names = ["dequantize"]
+        return Candidates({name: METHODS[name] for name in names})
 
     def verdicts(self) -> list[Verdict]:
         return list(self._verdicts.values())
@@ -40,4 +43,6 @@ class PortableBackend(Backend):
             return methods["dequantize"]
         if (spec, form) not in self._verdicts:
             self._verdicts[spec, form] = decide(spec, form, candidates, insist=self.requested)
-        return methods[self._verdicts[spec, form].choice]
+        verdict = self._verdicts[spec, form]
+        alone, batch = methods[verdict.alone], methods[verdict.choice]
+        return lambda pools, tables, form: (batch if tables[1:] else alone)(pools, tables, form)

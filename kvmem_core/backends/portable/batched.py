@@ -5,7 +5,6 @@ its sequence's queries, another weighs its values, and each sequence then sums i
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -13,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends import device
+from kvmem_core.backends.compiled import compiled
 from kvmem_core.backends.portable.arrays import Place
 from kvmem_core.backends.portable.pools import Pools, Queries
 from kvmem_core.backends.tables import SpanTable
@@ -24,7 +24,8 @@ Strategy = Literal["dequantize", "grouped", "rows"]
 
 _GAIN = 256  # on the weights, which in float16 would otherwise vanish in a long context
 _HIDDEN = -1e30  # finite, so that a page of which a query sees nothing gives no NaN
-_numbers = itertools.count()
+# On CUDA, each taller tile of `gather_qmm` compiles for a minute, and its grid has a limit.
+_CUDA_ROWS, _CUDA_PRODUCTS = 16, 65535
 
 
 class _Shape(NamedTuple):
@@ -51,9 +52,14 @@ class BatchedAttention:
         owner = np.repeat(np.arange(len(tables)), pages)[order]
         first = (order - (np.cumsum(pages) - pages)[owner]) * PAGE  # each page's first position
         slots, packed, width = slots[order], int((slots >= 0).sum()), int(count.max())
-        strategy = "dequantize" if spec.latent else strategy
+        tall = width * form.heads > _CUDA_ROWS * spec.kv_heads
+        beyond_cuda = tall or packed * spec.kv_heads > _CUDA_PRODUCTS
+        if spec.latent or (beyond_cuda and device.kind() == "cuda"):
+            strategy = "dequantize"
         self._shape = _Shape(spec, strategy, packed, len(slots), len(tables), width)
+        # What the layers at one place in a slab share, and what those of one slab do.
         self._slots, self._rows = slots[:packed], dict[Place, mx.array]()
+        self._views: dict[int, list[mx.array]] = {}
 
         # A span shorter than the longest repeats its last query. Rows go by head, then by token.
         token = np.minimum(np.arange(width), count[:, None] - 1)
@@ -84,11 +90,13 @@ class BatchedAttention:
     ) -> mx.array:
         pools, place = self._pools, self._pools.packed.place(layer)
         if place not in self._rows:
-            self._rows[place] = mx.array(self._slots * place.stride + place.offset)
+            self._rows[place] = _page_rows(self._shape, self._slots * place.stride + place.offset)
+        if (slab := layer - place.offset) not in self._views:
+            self._views[slab] = _views(self._shape, pools.packed.layer(layer))
         # Otherwise MLX may dequantize later layers early, and hold several at once.
         rows = mx.depends([self._rows[place], self._exact_rows], [queries])
-        arrays = pools.exact.layer(layer), pools.packed.layer(layer), *rows, *self._tables
-        output = _graph(self._shape)(queries, self._scales(scale), sinks, *arrays)
+        arrays = pools.exact.layer(layer), self._views[slab], *rows, *self._tables
+        output = compiled(_attend, self._shape)(queries, self._scales(scale), sinks, *arrays)
         return output if self._real is None else output[self._real]
 
 
@@ -96,20 +104,25 @@ def _ints(values: np.ndarray) -> mx.array:
     return mx.array(values.astype(np.int32))
 
 
+def _page_rows(shape: _Shape, rows: np.ndarray) -> mx.array:
+    """Index the `_views`: by page to dequantize, and else by page and head."""
+    if shape.strategy != "dequantize":
+        rows = rows[:, None] * shape.spec.kv_heads + np.arange(shape.spec.kv_heads)
+    return mx.array((rows[..., None] if shape.strategy == "rows" else rows).astype(np.uint32))
+
+
+def _views(shape: _Shape, fields: list[mx.array]) -> list[mx.array]:
+    if shape.strategy != "dequantize":
+        return [field.flatten(0, 1) for field in fields]
+    # A GPU gathers item by item.
+    return [field.view(mx.uint64) if field.dtype == mx.uint32 else field for field in fields]
+
+
 def _segments(owners: np.ndarray, sequences: int, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
     """Make the operands with which `segmented_mm` sums each sequence's run of pages."""
     bounds = np.searchsorted(owners, np.arange(sequences + 1)).astype(np.uint32)
     runs = mx.array(np.stack([bounds[:-1], bounds[1:]], axis=1))
     return mx.full((1, len(owners)), 1 / _GAIN, dtype), runs
-
-
-@functools.lru_cache(maxsize=32)
-def _graph(shape: _Shape) -> Callable[..., mx.array]:
-    """A GPU waits for the host, so there the graph is traced once and its small steps are fused."""
-    if device.kind() == "cpu":
-        return functools.partial(_attend, shape)
-    # MLX knows a function by its address, which a later one may get. The number is unique.
-    return functools.partial(mx.compile(lambda _, *args: _attend(shape, *args)), next(_numbers))
 
 
 def _attend(
@@ -129,7 +142,7 @@ def _attend(
 ) -> mx.array:
     spec, count, dtype = shape.spec, shape.packed, queries.dtype
     # Scores are [pages, kv heads, query rows, tokens]. In 16 bits, large keys would drown them.
-    q = (queries.astype(mx.float32) * scale).flatten(0, 1)[query_rows]
+    q = (queries.astype(mx.float32) * scale).flatten(0, 2)[query_rows]
     keys, *rest = (array.flatten(0, 2)[exact_rows] for array in exact)
     values = rest[0] if rest else keys[..., : spec.value_dim]
     scores = q[count:] @ keys.swapaxes(-1, -2)
@@ -153,7 +166,9 @@ def _attend(
     if count:
         output += summed(times_values(weights[:count])[..., : spec.value_dim], *sums[0])
     output = output.reshape(shape.sequences, -1, shape.tokens, spec.value_dim)
-    return output.swapaxes(1, 2).flatten(0, 1) if shape.tokens > 1 else output.squeeze(2)
+    if shape.tokens > 1:
+        output = output.swapaxes(1, 2).reshape(-1, output.shape[1], 1, spec.value_dim)
+    return output
 
 
 def _products(
@@ -163,16 +178,15 @@ def _products(
     spec = shape.spec
 
     def dequantized(fields: list[mx.array], dtype: mx.Dtype) -> mx.array:
-        codes = fields[0].view(mx.uint64)[rows].view(mx.uint32)  # a GPU gathers item by item
-        scales, biases = (field[rows] for field in fields[1:])
-        return mx.dequantize(codes, scales.astype(dtype), biases.astype(dtype), PAGE, spec.bits)
+        codes, scales, biases = (field[rows] for field in fields)
+        scales, biases = scales.astype(dtype), biases.astype(dtype)
+        return mx.dequantize(codes.view(mx.uint32), scales, biases, PAGE, spec.bits)
 
     if shape.strategy == "dequantize":
         keys = dequantized(fields[:3], mx.float32)
         values = keys.swapaxes(-1, -2) if spec.latent else dequantized(fields[3:], dtype)
         return (lambda x: x @ keys), (lambda x: x @ values)
 
-    index = rows[:, None] * spec.kv_heads + mx.arange(spec.kv_heads)
     apart = shape.strategy == "rows"
 
     def in_place(fields: list[mx.array], x: mx.array) -> mx.array:
@@ -180,8 +194,8 @@ def _products(
         x = x.astype(fields[1].dtype)
         product = mx.gather_qmm(
             x[..., None, :] if apart else x,
-            *(field.flatten(0, 1) for field in fields),
-            rhs_indices=index[..., None] if apart else index,
+            *fields,
+            rhs_indices=rows,
             transpose=False,
             group_size=PAGE,
             bits=spec.bits,

@@ -6,6 +6,28 @@ import numpy as np
 from kvmem_core.backends.portable import codec
 from kvmem_core.backends.portable.pools import Pools
 from kvmem_core.backends.tables import SpanTable
+from kvmem_core.cache.spec import GroupSpec
+
+
+def attend(
+    spec: GroupSpec,
+    table: SpanTable,
+    queries: mx.array,
+    dense: list[mx.array],
+    scale: float,
+    sinks: mx.array | None,
+) -> mx.array:
+    """Attend with a span's queries over its keys and any values, `[1, kv_heads, tokens, dim]`."""
+    queries, many = queries[table.rows], table.count > 1
+    output = mx.fast.scaled_dot_product_attention(
+        queries.swapaxes(0, 2) if many else queries,
+        dense[0],
+        dense[0][..., : spec.value_dim] if spec.latent else dense[1],
+        scale=scale,
+        mask=table.mask,
+        sinks=None if sinks is None else sinks.astype(queries.dtype),
+    )
+    return output.swapaxes(0, 2) if many else output
 
 
 class DenseAttention:
@@ -24,18 +46,8 @@ class DenseAttention:
     def __call__(
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        queries = queries[self._table.rows]
-        keys, *rest = self.fetch(layer, queries.dtype, after=queries)
-        values = rest[0] if rest else keys[..., : self._pools.spec.value_dim]
-        output = mx.fast.scaled_dot_product_attention(
-            queries.swapaxes(0, 1)[None],
-            keys[None],
-            values[None],
-            scale=scale,
-            mask=self._table.mask,
-            sinks=None if sinks is None else sinks.astype(queries.dtype),
-        )
-        return output.squeeze(0).swapaxes(0, 1)  # indexing would copy
+        dense = [array[None] for array in self.fetch(layer, queries.dtype, after=queries)]
+        return attend(self._pools.spec, self._table, queries, dense, scale, sinks)
 
     def fetch(self, layer: int, dtype: mx.Dtype, after: mx.array | None = None) -> list[mx.array]:
         """Dequantize the span's keys and any values, as `[kv_heads, tokens, dim]`."""

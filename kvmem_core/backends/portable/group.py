@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
+from kvmem_core.backends import device
 from kvmem_core.backends.base import Span
+from kvmem_core.backends.portable import lone
 from kvmem_core.backends.portable.batched import BatchedAttention
 from kvmem_core.backends.portable.dense import DenseAttention
 from kvmem_core.backends.portable.pools import Attention, Method, Pools, Queries
@@ -20,9 +22,10 @@ _BATCHED_TOKEN_PAGES = 2048
 
 
 def _dequantized(pools: Pools, tables: Sequence[SpanTable], form: Queries) -> Attention:
-    if len(tables) == 1:  # MLX's fused attention takes half the launches
-        return DenseAttention(pools, tables[0])
-    return BatchedAttention(pools, tables, form, "dequantize")
+    if len(tables) > 1:
+        return BatchedAttention(pools, tables, form, "dequantize")
+    fuses = device.kind() != "cpu" and lone.suits(pools.spec, tables[0])
+    return (lone.LoneAttention if fuses else DenseAttention)(pools, tables[0])
 
 
 METHODS: dict[str, Method] = {
@@ -45,13 +48,25 @@ class PortableKernels(Pools):
         return _Pass(self, span_tables(self.spec, spans))
 
 
+def _append_index(spec: GroupSpec, tables: Sequence[SpanTable]) -> tuple[object, ...]:
+    """Index an exact pool by the places of a pass's `[tokens, kv_heads, 1]`."""
+    slots, offsets = np.divmod(np.concatenate([table.places() for table in tables]), PAGE)
+    if len(slots) == 1:  # a slice takes half the operations
+        slot, offset = int(slots[0]), int(offsets[0])
+        return slice(slot, slot + 1), slice(None), slice(offset, offset + 1)
+    heads = np.arange(spec.kv_heads, dtype=np.int32)[:, None]
+    index = np.broadcast_arrays(slots[:, None, None], heads, offsets[:, None, None])
+    return tuple(mx.array(np.ascontiguousarray(part)) for part in index)
+
+
+def _rows(x: mx.array) -> mx.array:
+    return x if x.ndim == 4 else mx.expand_dims(x, 2)
+
+
 class _Pass:
     def __init__(self, kernels: PortableKernels, tables: list[SpanTable]) -> None:
         self._kernels, self._tables = kernels, tables
-        places = np.concatenate([table.places() for table in tables])[:, None]
-        heads = np.arange(kernels.spec.kv_heads, dtype=np.int32)
-        index = np.broadcast_arrays(places // PAGE, heads, places % PAGE)
-        self._index = tuple(mx.array(np.ascontiguousarray(part)) for part in index)
+        self._index = _append_index(kernels.spec, tables)
         self._plans: dict[Queries, tuple[list[Attention], mx.array | None]] = {}
         self._dense = functools.cache(lambda span: DenseAttention(kernels, tables[span]))
         # A layer's append is evaluated with its attention, and that with the next layer's. To wait
@@ -60,8 +75,8 @@ class _Pass:
 
     def append(self, layer: int, keys: mx.array, values: mx.array | None) -> None:
         self._pending = arrays = self._kernels.exact.layer(layer)
-        for array, new in zip(arrays, (keys, values), strict=False):
-            array[self._index] = new
+        for array, new in zip(arrays, [keys] if values is None else [keys, values], strict=False):
+            array[self._index] = _rows(new)
 
     def attend(
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None = None
@@ -70,10 +85,12 @@ class _Pass:
         if form not in self._plans:
             self._plans[form] = self._plan(form)
         parts, order = self._plans[form]
-        outputs = [attention(layer, queries, scale, sinks) for attention in parts]
+        rows = _rows(queries)
+        outputs = [attention(layer, rows, scale, sinks) for attention in parts]
         output = outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
         self._pending = [output]
-        return output if order is None else output[order]
+        output = output if order is None else output[order]
+        return output if rows is queries else output.squeeze(2)
 
     def fetch(self, layer: int, span: int) -> tuple[mx.array, mx.array | None]:
         keys, *values = self._dense(span).fetch(layer, getattr(mx, self._kernels.spec.dtype))

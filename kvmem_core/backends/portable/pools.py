@@ -43,7 +43,10 @@ class Attention(Protocol):
     def __call__(
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        """Take the whole pass's queries, and return the outputs of these spans' tokens."""
+        """Take the whole pass's queries, and return the outputs of these spans' tokens.
+
+        Both are `[tokens, heads, 1, dim]`.
+        """
 
 
 Method = Callable[[Pools, Sequence[SpanTable], Queries], Attention]
