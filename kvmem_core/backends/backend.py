@@ -10,6 +10,7 @@ from kvmem_core.backends.base import Array, GroupKernels, Verdict
 from kvmem_core.backends.recurrence import States
 from kvmem_core.backends.states import ArrayStates
 from kvmem_core.cache.spec import Field, GroupSpec
+from kvmem_core.cache.storage import Allocate, new_rows
 
 # Looks a value up by key, or computes and keeps it.
 Memo = Callable[[str, Callable[[], str]], str]
@@ -46,6 +47,7 @@ class Backend(abc.ABC):
     replays = False  # whether it has a `replayer`
     overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
     takes_rows = False  # whether a pass also takes a decode's own `[T, heads, 1, dim]`
+    spare_share = 0.0  # of the budget, that a pool may hold spare so that it seldom resizes
 
     def __init__(self, memo: Memo, requested: bool = False) -> None:
         self.memo, self.requested = memo, requested  # the second: the user named this backend
@@ -59,6 +61,10 @@ class Backend(abc.ABC):
         """Keep the weights in physical memory, on a system that might page them out."""
         if device.kind() == "metal":
             wiring.wire(weights)
+
+    def allocator(self) -> Allocate:
+        """Return the source of host memory for pages on their way to or from the pools."""
+        return new_rows
 
     @abc.abstractmethod
     def kernels(self, spec: GroupSpec) -> GroupKernels:

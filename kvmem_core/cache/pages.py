@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from kvmem_core.cache.keys import STATE, part_of
 from kvmem_core.cache.pool import Memory, Page, Pool
 from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
-from kvmem_core.cache.storage import GroupStorage, Rows, Storage
+from kvmem_core.cache.storage import Allocate, GroupStorage, Rows, Storage, new_rows
 
 
 class Seal(NamedTuple):
@@ -20,15 +18,23 @@ class Seal(NamedTuple):
 
 
 class Pages(Memory):
+    """`allocate` gives any thread the host memory that the pools read fastest."""
+
     def __init__(
-        self, spec: CacheSpec, groups: Sequence[GroupStorage], states: Storage, budget: int
+        self,
+        spec: CacheSpec,
+        groups: Sequence[GroupStorage],
+        states: Storage,
+        budget: int,
+        allocate: Allocate = new_rows,
+        spare_share: float = 0,
     ) -> None:
-        self.spec = spec
+        self.spec, self.allocate = spec, allocate
         self._groups = groups
         self.exact = [Pool(group.exact) for group in groups]
         self.packed = [Pool(group.packed) for group in groups]
         self.states = Pool(states)
-        super().__init__([*self.exact, *self.packed, self.states], budget)
+        super().__init__([*self.exact, *self.packed, self.states], budget, spare_share)
 
     def seal(self, seals: Sequence[Seal]) -> None:
         """Quantize the pages, and release both of each pair. After an error none can be found."""
@@ -55,17 +61,20 @@ class Pages(Memory):
 
     def to_disk(self, key: bytes, end: int, rows: Rows) -> Rows:
         """A partial page is cut to its tokens: the rest may be left from another agent."""
-        if not (group := self._partial(key, end)):
-            return rows
-        parts = [part[:, :, : end % PAGE] for part in _by_field(group, rows, PAGE)]
-        return np.concatenate([p.reshape(group.layers, -1) for p in parts], axis=1).reshape(1, -1)
+        group, tokens = self._partial(key, end), end % PAGE
+        return self._refit(group, rows, PAGE, tokens) if group else rows
 
     def from_disk(self, key: bytes, end: int, rows: Rows) -> Rows:
-        if not (group := self._partial(key, end)):
-            return rows
-        padding = ((0, 0), (0, 0), (0, -end % PAGE), (0, 0))
-        parts = [np.pad(part, padding) for part in _by_field(group, rows, end % PAGE)]
-        return np.concatenate([p.reshape(group.layers, -1) for p in parts], axis=1).reshape(1, -1)
+        group, tokens = self._partial(key, end), end % PAGE
+        return self._refit(group, rows, tokens, PAGE) if group else rows
+
+    def _refit(self, group: GroupSpec, row: Rows, before: int, after: int) -> Rows:
+        """Cut an exact page to another number of tokens, or pad it with zeros."""
+        result, kept = self.allocate(1, group.exact_bytes // PAGE * after), min(before, after)
+        fields = zip(_by_field(group, row, before), _by_field(group, result, after), strict=True)
+        for source, target in fields:
+            target[:, :, :kept], target[:, :, kept:] = source[:, :, :kept], 0
+        return result
 
     def _partial(self, key: bytes, end: int) -> GroupSpec | None:
         return self.spec.groups[part_of(key)] if end % PAGE and part_of(key) != STATE else None

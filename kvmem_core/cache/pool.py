@@ -82,11 +82,15 @@ Demand = collections.Counter[Pool]  # free slots that are wanted
 
 
 class Memory:
-    """All the pools under one budget, and the index of the pages that have keys."""
+    """All the pools under one budget, and the index of the pages that have keys.
 
-    def __init__(self, pools: Sequence[Pool], budget: int) -> None:
+    Where a resize is slow, each pool in use may keep `spare_share` of the budget in spare slots.
+    """
+
+    def __init__(self, pools: Sequence[Pool], budget: int, spare_share: float = 0) -> None:
         self.pools = pools
         self.budget = budget
+        self._spare_share = spare_share
         self.index: dict[bytes, Page] = {}
         self.loading: set[Page] = set()  # each has a reference of its own meanwhile
         self.moves = 0  # changes whenever pages may have changed slots
@@ -126,7 +130,7 @@ class Memory:
 
     def relax(self) -> None:
         """Trim an idle engine, but for the little that spares its next turn a resize."""
-        slack = self.used // 50
+        slack = max(self.used // 50, int(self.budget * self._spare_share))
         self.trim({pool: slack // pool.page_bytes for pool in self.pools if pool.capacity})
 
     def _grow(self, short: Mapping[Pool, int], limit: int) -> bool:
@@ -134,6 +138,7 @@ class Memory:
         for pool, count in short.items():
             # A large pool grows by a smaller share, since a quarter of it would be gigabytes.
             step = min(pool.capacity // 4, pool.capacity // 16 + _GROWTH_BYTES // pool.page_bytes)
+            step = max(step, int(self.budget * self._spare_share) // pool.page_bytes)
             least = pool.capacity + count
             for capacity in (least + min(step + 1, headroom // pool.page_bytes), least):
                 with contextlib.suppress(*ALLOCATION_ERRORS):

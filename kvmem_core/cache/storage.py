@@ -1,12 +1,17 @@
 """The memory behind a pool, as the pool sees it: numbered slots of equal size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Rows = NDArray[np.uint8]  # [slots, row_bytes], laid out as the spec's fields say
+Allocate = Callable[[int, int], Rows]  # so many rows of so many bytes, not cleared
+
+
+def new_rows(count: int, size: int) -> Rows:
+    return np.empty((count, size), np.uint8)
 
 
 class Storage(Protocol):

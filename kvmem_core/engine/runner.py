@@ -13,16 +13,20 @@ import mlx.core as mx
 
 from kvmem_core.backends.base import Span
 from kvmem_core.cache.pages import Pages
+from kvmem_core.cache.storage import Allocate, new_rows
 from kvmem_core.engine.plan import Feed
 from kvmem_core.model.network import Network, Output, Part
 from kvmem_core.model.sampling import Draw, Row, Sample
 
 
 class Runner:
-    def __init__(self, network: Network, budget: int, lookahead: bool = False) -> None:
+    def __init__(
+        self, network: Network, budget: int, lookahead: bool = False, allocate: Allocate = new_rows
+    ) -> None:
         self.network = network
         self.lookahead = lookahead and network.route.paged_decode
-        self.pages = Pages(network.spec, network.kernels, network.states, budget)
+        memory = budget, allocate, network.backend.spare_share
+        self.pages = Pages(network.spec, network.kernels, network.states, *memory)
         self._queued: tuple[list[object], Output] | None = None
 
     def run(self, feeds: Sequence[Feed]) -> list[Iterable[Sample]]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from kvmem_core.cache.storage import Rows
+from kvmem_core.cache.storage import Allocate, Rows, new_rows
 from kvmem_core.store import disk
 
 FORMAT_VERSION = 1
@@ -111,13 +111,15 @@ def describe(folder: Path, name: str) -> Header:
         return _verified_header(file.fileno(), name)
 
 
-def read_rows(folder: Path, name: str, wanted: Sequence[tuple[int, bytes]]) -> Rows:
+def read_rows(
+    folder: Path, name: str, wanted: Sequence[tuple[int, bytes]], allocate: Allocate = new_rows
+) -> Rows:
     """Read rows, each given by its number and its key. Raises OSError or DamageError."""
     with open(folder / name, "rb", buffering=0) as file:
         header = _verified_header(file.fileno(), name)
         if os.fstat(file.fileno()).st_size != header.size:
             raise DamageError("its length has changed")
-        rows = np.empty((len(wanted), header.row_bytes), np.uint8)
+        rows = allocate(len(wanted), header.row_bytes)
         for row, (number, key) in zip(rows, wanted, strict=True):
             if header.keys[number : number + 1] != [key]:
                 raise MisplacedError("the catalog expects another page in it")

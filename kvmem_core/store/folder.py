@@ -18,7 +18,7 @@ from typing import Literal
 import numpy as np
 
 from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.storage import Rows
+from kvmem_core.cache.storage import Allocate, Rows, new_rows
 from kvmem_core.errors import StorageError
 from kvmem_core.store import catalog, disk, files, index, placement, recovery, schema
 from kvmem_core.store.database import Database
@@ -78,13 +78,15 @@ class Folder:
                 self._bad_files.add(name)
         return len(places) == len(keys) and names.isdisjoint(self._bad_files)
 
-    def read(self, name: str, wanted: Sequence[tuple[int, bytes]]) -> Rows | None:
+    def read(
+        self, name: str, wanted: Sequence[tuple[int, bytes]], allocate: Allocate = new_rows
+    ) -> Rows | None:
         """Read and verify rows of a file. None if it is damaged, or was compacted away.
 
         Raises StorageError for trouble that may pass, such as a lack of descriptors.
         """
         try:
-            return files.read_rows(self.pages, name, wanted)
+            return files.read_rows(self.pages, name, wanted, allocate)
         except files.MisplacedError as error:
             self.database.suspicion = f"{name}: {error}"
         except (FileNotFoundError, files.DamageError) as error:

@@ -76,7 +76,8 @@ class Loader:
             self._readers.submit(read, functools.partial(self._land, name, wanted))
 
     def _read(self, name: str, wanted: list[_Wanted]) -> Rows | Failure:
-        rows = self._store.read(name, [(item.row, item.key) for item in wanted])
+        places = [(item.row, item.key) for item in wanted]
+        rows = self._store.read(name, places, self._pages.allocate)
         _, key, end, _ = wanted[0]
         if rows is not None and rows.shape[1] == self._pages.row_bytes(key, end):
             return self._pages.from_disk(key, end, rows)

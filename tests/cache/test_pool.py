@@ -42,6 +42,17 @@ def test_spare_slots_are_taken_back_only_beyond_the_tolerated_waste():
     assert memory.provide(Counter({second: 1}), tolerated_waste=99)
 
 
+def test_a_spare_share_saves_resizes_and_outlasts_a_rest():
+    memory = Memory([used := Pool(Slots(10)), unused := Pool(Slots(10))], 10_000, 1 / 20)
+    capacities = set()
+    for _ in range(45):
+        memory.provide(Counter({used: 1}))
+        used.take()
+        capacities.add(used.capacity)
+    memory.relax()
+    assert capacities == {used.capacity} == {52} and not unused.capacity
+
+
 def test_a_device_that_refuses_is_asked_for_the_least_and_then_reported():
     memory = memory_of(10_000, 1)
     (pool,) = memory.pools

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from kvmem_core.backends.cuda import stream
+from kvmem_core.backends.cuda import pinned, stream
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.sampler import Logits
 from kvmem_core.backends.cuda.replay.sampler import Sampler as DeviceSampler
@@ -41,6 +41,30 @@ def test_recurrent_layers(device, delta, dtype, limit):
 def test_attention():
     kernels = CudaKernels(GroupSpec(1, 1, 64, 64, "float16", 4))
     assert_matches_portable(kernels, 2, passes=[(130, 3), (1, 1), (5, 1)])
+
+
+def test_pinned_memory_is_lent_until_its_last_view_goes():
+    arena = pinned.Arena(3)
+    view, other = arena.rows(2, 1 << 20)[1:, 5:], arena.rows(3, 7)
+    assert arena.holds(view) and arena.holds(other) and not np.shares_memory(view, other)
+    assert not arena.holds(arena.rows(1, 1))
+    del view
+    assert arena.holds(arena.rows(2, 1 << 20)) and not arena.holds(arena.rows(3, 1 << 20))
+
+
+@pytest.mark.parametrize("units", [0, 1], ids=["ordinary", "pinned"])
+def test_pages_travel_through_either_kind_of_host_memory(monkeypatch, units):
+    arena = pinned.Arena(2)
+    monkeypatch.setattr(pinned, "arena", lambda: arena)
+    taken = arena.rows(2 - 2 * units, 1 << 20)
+    storage = CudaKernels(GroupSpec(3, 1, 64, 64, "float16", 4)).packed
+    rows = arena.rows(3, storage.row_bytes)
+    rows[:] = np.random.default_rng(0).integers(0, 256, rows.shape, np.uint8)
+    storage.resize(5)
+    storage.write([4, 0, 2], rows)
+    back = storage.read([2, 4, 0])
+    np.testing.assert_array_equal(back, rows[[2, 0, 1]])
+    assert arena.holds(rows) == arena.holds(back) == (not taken.size)
 
 
 def on_device(device, logits):

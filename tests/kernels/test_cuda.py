@@ -82,7 +82,7 @@ def test_rows_survive_a_copy_and_resizes(spec):
         storage.read([24])
 
 
-def test_a_resize_holds_one_pool_and_one_layer():
+def test_a_resize_holds_one_pool_and_an_eighth():
     storage = CudaKernels(replace(LLAMA, layers=32)).packed
     storage.resize(100)
     before = mx.get_active_memory()

@@ -7,12 +7,13 @@ from typing import Any
 import mlx.core as mx
 
 from kvmem_core.backends.backend import Backend, Switch
-from kvmem_core.backends.cuda import driver, layers
+from kvmem_core.backends.cuda import driver, layers, pinned
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.states import CudaStates
 from kvmem_core.backends.weights import left_to_mlx
 from kvmem_core.cache.spec import Field, GroupSpec
+from kvmem_core.cache.storage import Allocate
 
 log = logging.getLogger("kvmem")
 
@@ -22,6 +23,10 @@ class CudaBackend(Backend):
 
     name = "cuda"
     lookahead = starts_early = replays = True
+    spare_share = 1 / 256  # a resize takes as long as ten steps
+
+    def allocator(self) -> Allocate:
+        return pinned.arena().rows
 
     def kernels(self, spec: GroupSpec) -> CudaKernels:
         return CudaKernels(spec)

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.cuda import driver
+from kvmem_core.backends.cuda import driver, pinned
 from kvmem_core.backends.cuda.chain import Chain
 from kvmem_core.backends.cuda.jit import Kernel
 from kvmem_core.cache.storage import Rows
@@ -22,6 +22,7 @@ Addresses = NDArray[np.int64]
 
 _BLOCK_BYTES = 1 << 14
 _STAGE_BYTES = 1 << 24
+_ROUNDS = 8  # of a resize
 _COPIERS = 4  # one thread copies far less than the bus carries
 _copiers = ThreadPoolExecutor(_COPIERS, "kvmem-upload")
 _staging_lock = threading.Lock()
@@ -29,8 +30,12 @@ _staging_lock = threading.Lock()
 
 @cache
 def _staging(size: int) -> NDArray[np.uint8]:
-    """Two buffers, so that the host can fill one while the device reads the other."""
+    """Two buffers for bytes in ordinary memory: the host fills one while the device reads one."""
     return driver.pinned_bytes(2 * size).reshape(2, size)
+
+
+def _starts(rows: Rows) -> Addresses:
+    return rows.ctypes.data + np.arange(len(rows)) * rows.shape[1]
 
 
 def jobs(sources: Addresses, targets: Addresses, size: int = 0) -> mx.array:
@@ -74,12 +79,13 @@ class DeviceStorage:
         # Should memory run out half way, every layer still has this many slots.
         self._capacity = kept = min(capacity, self._capacity)
         offsets = np.arange(kept) * self._layer_bytes
-        for layer in range(len(self.arrays)):
-            new = self._allocate(capacity)
-            (base,) = locate(self._device, [new])
-            self._move(self.bases[layer] + offsets, base + offsets)
+        # Each round waits for the device several times, and holds its layers twice.
+        for layers in np.array_split(range(len(self.arrays)), min(_ROUNDS, len(self.arrays))):
+            arrays = [self._allocate(capacity) for _ in layers]
+            bases = np.array(locate(self._device, arrays))
+            self._move(*((at[:, None] + offsets).ravel() for at in (self.bases[layers], bases)))
             self._chain.wait()
-            self.arrays[layer], self.bases[layer] = new, base
+            self.arrays[layers[0] : layers[-1] + 1], self.bases[layers] = arrays, bases
         self._capacity = capacity
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -87,7 +93,11 @@ class DeviceStorage:
 
     def read(self, slots: Sequence[int]) -> Rows:
         sources = self.addresses(slots)
-        parts = np.empty((len(sources), self._layer_bytes), np.uint8)
+        parts = pinned.arena().rows(len(sources), self._layer_bytes)
+        if pinned.arena().holds(parts):
+            self._move(sources, _starts(parts))
+            self._chain.wait()
+            return parts.reshape(len(slots), self.row_bytes)
         with _staging_lock:
             for piece, stage, staged in self._pieces(len(sources)):
                 self._move(sources[piece], staged)
@@ -98,6 +108,10 @@ class DeviceStorage:
     def write(self, slots: Sequence[int], rows: Rows) -> None:
         targets = self.addresses(slots)
         parts = rows.reshape(len(targets), self._layer_bytes)
+        if pinned.arena().holds(parts):
+            self._move(_starts(parts), targets)
+            self._chain.wait()
+            return
         with _staging_lock:
             for piece, stage, staged in self._pieces(len(targets)):
                 shares = (np.array_split(array, _COPIERS) for array in (stage, parts[piece]))
@@ -119,7 +133,7 @@ class DeviceStorage:
         for index, start in enumerate(range(0, parts, step)):
             count = min(step, parts - start)
             stage = buffers[index % 2, : count * size].reshape(count, size)
-            yield slice(start, start + count), stage, stage.ctypes.data + np.arange(count) * size
+            yield slice(start, start + count), stage, _starts(stage)
 
     def _move(self, sources: Addresses, targets: Addresses) -> None:
         if len(sources):
