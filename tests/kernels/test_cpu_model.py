@@ -158,13 +158,9 @@ def test_quantized_weights_and_adapters(name, options, bits, lora):
     held = sum(x.nbytes for x in moved + [array for _, array in tree_flatten(model.parameters())])
     assert size <= held < 1.2 * size  # the vocabulary is padded to a whole panel
     expected = stock(name, options, bits=bits, lora=lora)(TOKENS)
-    if bits == 6:  # left to MLX, whose embedding is in 16 bits
-        assert mx.abs(model(TOKENS) - expected).max() < 0.1
-        return
     assert_close(model(TOKENS), expected)
-    if name == "llama":
-        fast.shortcuts = True
-        assert_close(model(TOKENS), expected)
+    fast.shortcuts = True
+    assert_close(model(TOKENS), expected)
 
 
 def test_another_model_is_untouched():

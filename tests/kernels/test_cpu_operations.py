@@ -6,15 +6,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx_lm.models import activations
 
 pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
-from kvmem_core.backends.cpu import elementwise, product, target
+from kvmem_core.backends.cpu import elementwise, functions, product, target
 from kvmem_core.backends.cpu.host import HostArray
 from kvmem_core.backends.cpu.matrix import Matrix
 from kvmem_core.backends.cpu.memory import Arena
+from kvmem_core.backends.cpu.stack import Routing, Stack
 
 
 def normal(*shape):
@@ -112,6 +114,32 @@ def test_4_bit_products_give_a_token_the_same_bits_in_any_batch():
         np.testing.assert_array_equal(np.asarray(matrix(x[-rows:])), whole[-rows:])
 
 
+@pytest.mark.parametrize("tokens", [1, 9, 300])
+@pytest.mark.parametrize("bits", [0, 4, 6])
+def test_a_stack_gives_each_row_the_bits_of_its_own_matrix(bits, tokens):
+    """Some matrices get no row, some as many as others, and some more than a task takes."""
+    random, weights = np.random.default_rng(tokens), normal(9, 70, 128).astype(mx.bfloat16)
+    arrays = [mx.quantize(each, 64, bits) if bits else [each] for each in weights]
+    matrices, bias = [Matrix(Arena(), *each, bits=bits) for each in arrays], np.array(normal(9, 70))
+    chosen = random.choice(9, (tokens, 3), p=np.array([0, 40, 1, 1, 1, 0, 40, 12, 5]) / 100)
+    stack, routing, x = Stack(matrices, bias), Routing(chosen), np.array(normal(tokens, 1, 128))
+    got = np.asarray(routing.unsort(stack(routing.sort(x), routing.runs)))
+    for number in np.unique(chosen):
+        rows = x[np.nonzero(chosen == number)[0], 0]
+        expected = np.asarray(matrices[number](rows)) + bias[number]
+        np.testing.assert_array_equal(got[chosen == number], expected)
+    with pytest.raises(ValueError, match="does not fit"):
+        stack(routing.sort(x)[1:], routing.runs)
+    with pytest.raises(IndexError):
+        stack(x[:1, 0], Routing(np.array([9])).runs)
+
+
+def test_tied_experts_are_chosen_as_mlx_chooses_them():
+    scores = np.random.default_rng(0).integers(0, 4, (50, 40)).astype(np.float32)
+    ours = functions._argpartition(scores.view(HostArray), kth=-6)[:, -6:]
+    assert mx.array_equal(mx.sort(ours), mx.sort(mx.argpartition(mx.array(scores), -6)[:, -6:]))
+
+
 @pytest.mark.parametrize("shape", [(5,), (3, 1, 77), (300, 64)])
 def test_norms_and_activations(shape):
     x, other, weight = normal(*shape) * 30, normal(2, *shape)[1], normal(shape[-1])
@@ -121,6 +149,8 @@ def test_norms_and_activations(shape):
         (elementwise.swiglu(x, other), nn.silu(x) * other),
         (elementwise.swiglu(x, weight), nn.silu(x) * weight),
         (elementwise.gelu_approx(x), nn.gelu_approx(x)),
+        (elementwise.relu2(x), nn.relu2(x)),
+        (elementwise.swiglu_oai(np.array(x), 5 * other), activations.swiglu_oai(x, 5 * other)),
     ]:
         np.testing.assert_allclose(got, expected, atol=2e-6, rtol=1e-5)
 
@@ -128,6 +158,7 @@ def test_norms_and_activations(shape):
 def test_an_activation_hides_no_nan():
     got = elementwise.silu(np.array([np.nan, np.inf, -1e30, 1e30], np.float32))
     assert not np.isfinite(got[:2]).any() and abs(got[2]) < 1e-6 and got[3] > 9e29
+    assert np.isnan(elementwise.relu2(np.array([np.nan], np.float32))).all()
 
 
 @pytest.mark.parametrize("traditional", [False, True])

@@ -54,6 +54,7 @@ def talk(folder, taped, change=None):
         ("qwen3_5", {}, {1, 2, 3}),
         ("lfm2", {}, {1, 2, 3}),
         ("granitemoehybrid", {"num_local_experts": 0}, {1, 2, 3}),
+        ("nemotron_h", {}, {1, 2, 3}),
         ("qwen3_moe", {}, set()),
     ],
 )

@@ -16,7 +16,9 @@ class CpuBackend(Backend):
     """Its shortcut keeps activations in `HostArray`s, so that most never reach MLX."""
 
     name = "cpu"
+    shortcuts = "any recurrent layers, and the operations between products"
     replays = True
+    absorbs_chunks = True  # a chunk is too short to repay expanding the whole context
 
     def kernels(self, spec: GroupSpec) -> CpuKernels:
         return CpuKernels(spec)

@@ -16,6 +16,7 @@ from kvmem_core.backends.cpu.vectors import (
     LOG2E,
     exp2,
     fma,
+    maximum,
     read,
     real,
     splat,
@@ -104,6 +105,23 @@ def swiglu(gate: Array, x: Array) -> Array:
 
 def gelu_approx(x: Array) -> Array:
     return _activate(x, _GELU, 0.044715 * _GELU)
+
+
+def swiglu_oai(gate: Array, x: Array, alpha: float = 1.702, limit: float = 7.0) -> Array:
+    return _activate(np.minimum(gate, limit), alpha, 0.0, to_floats(x).clip(-limit, limit) + 1)
+
+
+@Kernel
+def _relu2(index: int, thread: int, x: int, size: int, out: int) -> None:
+    for i in range(index * _BLOCK, min(size, (index + 1) * _BLOCK), LANES):
+        value = maximum(splat(0.0), read(x, i, size, FLOAT32))  # in this order a NaN stays
+        write(out, i, size, FLOAT32, value * value)
+
+
+def relu2(x: Array) -> Array:
+    out = blank(x.shape, x)
+    launch(_relu2, -(-out.size // _BLOCK), 8 * out.size, to_floats(x), out.size, out)
+    return like(out, x)
 
 
 @Kernel

@@ -92,10 +92,25 @@ def _normalize_qk(q: Array, k: Array, *, inv_scale: float, eps: float) -> tuple[
     return elementwise.rms_norm(q, weight * inv_scale, eps), elementwise.rms_norm(k, weight, eps)
 
 
+def _softmax(x: Array, axis: int | None = None, precise: bool = False) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _argpartition(x: Array, kth: int, axis: int = -1) -> mx.array:
+    """Break ties by the index, as MLX does. Models may index MLX's arrays with the result."""
+    return mx.array(np.asarray(x).argsort(axis, kind="stable").astype(np.uint32))
+
+
 _HOSTED: dict[str, Function] = {
+    "argpartition": _argpartition,
     "concatenate": _concatenate,
     "contiguous": lambda x: x,  # each kernel sees to that
+    "expand_dims": np.expand_dims,
     "sigmoid": elementwise.sigmoid,
+    "softmax": _softmax,
+    "sum": np.sum,
+    "take_along_axis": lambda x, picks, axis: np.take_along_axis(x, np.asarray(picks), axis),
     "unflatten": _unflatten,
 }
 _FAST = _StandIn(mx.fast, rms_norm=elementwise.rms_norm, rope=elementwise.rope)
@@ -107,10 +122,13 @@ _REPLACEMENTS = {
     id(activations.precise_swiglu): _on_host(
         lambda _, gate, x: elementwise.swiglu(gate, x), activations.precise_swiglu
     ),
-    id(nn): _StandIn(nn, silu=elementwise.silu, gelu_approx=elementwise.gelu_approx),
+    id(nn): _StandIn(
+        nn, silu=elementwise.silu, gelu_approx=elementwise.gelu_approx, relu2=elementwise.relu2
+    ),
     id(nn.silu): elementwise.silu,
     id(nn.gelu_approx): elementwise.gelu_approx,
     id(activations.swiglu): elementwise.swiglu,
+    id(activations.swiglu_oai): _on_host(elementwise.swiglu_oai, activations.swiglu_oai),
     id(gemma3_text.clip_residual): operator.add,  # it clips in float16 only
     id(base.scaled_dot_product_attention): _through_mlx(base.scaled_dot_product_attention),
 }

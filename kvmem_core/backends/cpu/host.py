@@ -1,6 +1,7 @@
 """Activations in NumPy's memory, and their way to and from MLX."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, cast
 
 import mlx.core as mx
@@ -17,8 +18,16 @@ FLOAT32 = np.dtype(np.float32)
 _dtype_of = vars(np.ndarray)["dtype"].__get__
 
 
+def _widening(operator: Callable[[Any, Any], Any]) -> Any:
+    """Let an operand be one of the model's own arrays: NumPy cannot read bfloat16."""
+    return lambda x, y: operator(x, to_floats(y) if isinstance(y, mx.array) else y)
+
+
 class HostArray(np.ndarray):
     """An array that model code can take for an `mx.array`. `np.asarray` gives a plain view."""
+
+    __add__, __iadd__ = _widening(np.ndarray.__add__), _widening(np.ndarray.__iadd__)
+    __mul__, __imul__ = _widening(np.ndarray.__mul__), _widening(np.ndarray.__imul__)
 
     @property
     def dtype(self) -> Any:
@@ -34,6 +43,9 @@ class HostArray(np.ndarray):
     def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Any:  # type: ignore[override]
         return self.reshape(*self.shape[:start_axis], -1, *self.shape[end_axis:][1:])
 
+    def moveaxis(self, source: int, destination: int) -> Any:
+        return np.moveaxis(self, source, destination)
+
     def mean(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
         return np.asarray(np.asarray(self).mean(*args, **options)).view(HostArray)
 
@@ -43,8 +55,8 @@ class HostArray(np.ndarray):
 
     def __matmul__(self, other: Any) -> Any:  # type: ignore[override]
         # Not `np.matmul`: BLAS's threads would go on spinning against the kernels' own.
-        product = np.einsum("...ij,...jk->...ik", np.asarray(self), to_floats(other))
-        return product.view(HostArray)
+        other = np.asarray(other) if isinstance(other, HostArray) else to_floats(other)
+        return np.einsum("...ij,...jk->...ik", np.asarray(self), other).view(HostArray)
 
     def __repr__(self) -> str:
         return f"HostArray({np.asarray(self)})"

@@ -6,23 +6,26 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from kvmem_core.backends.backend import Switch
 from kvmem_core.backends.base import Array
-from kvmem_core.backends.cpu.functions import replacements
-from kvmem_core.backends.cpu.host import FLOAT32, HostArray, to_floats, to_mlx
+from kvmem_core.backends.cpu.host import HostArray, to_floats, to_mlx
 from kvmem_core.backends.cpu.matrix import Matrix
 from kvmem_core.backends.cpu.memory import Arena, release_freed
+from kvmem_core.backends.cpu.modules import adapt
+from kvmem_core.backends.cpu.stack import Routing, Stack
 from kvmem_core.backends.cpu.symbols import Given
-from kvmem_core.backends.rebind import mix_in, rebind
+from kvmem_core.backends.rebind import mix_in
+from kvmem_core.backends.weights import expert_layers
 
 _MOVED = ("weight", "scales", "biases")
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 
 
 class _Panels:
-    """One layer's matrices: one for each expert, or just one."""
+    """One layer's matrices: one for each expert or head, or just one."""
 
     def __init__(self, module: Any, arena: Arena, switch: Switch) -> None:
         arrays = [module[name] for name in _MOVED if module.get(name) is not None]
@@ -31,7 +34,7 @@ class _Panels:
         each = zip(*arrays, strict=True) if self.stacked else [arrays]
         self.matrices = [Matrix(arena, *parts, bits=bits) for parts in each]
         self.bias = to_floats(module["bias"]) if "bias" in module else None
-        self._switch = switch
+        self.stack, self._switch = Stack(self.matrices, self.bias), switch
 
     def original(self, name: str) -> mx.array:
         index = self.names.index(name)
@@ -90,27 +93,39 @@ class _Embedding(_Moved):
 
 class _Experts(_Moved):
     def __call__(self, x: Array, indices: Array, sorted_indices: bool = False) -> Array:
-        weights, inputs, chosen = self._weights, to_floats(x), np.asarray(indices)
-        batch, (rows, width) = inputs.shape[:-2], inputs.shape[-2:]
-        inputs = inputs.reshape(-1, rows, width)
-        sources, chosen = np.broadcast_arrays(np.arange(len(inputs)).reshape(batch), chosen)
-        shape, sources, chosen = chosen.shape, sources.ravel(), chosen.ravel()
-        out = HostArray((len(chosen), rows, weights.matrices[0].outputs), FLOAT32)
-        for expert in np.unique(chosen):
-            places = np.flatnonzero(chosen == expert)
-            out[places] = weights.matrices[expert](inputs[sources[places]])
-        if weights.bias is not None:
-            out += weights.bias[chosen, None]
-        return weights.deliver(out.reshape(*shape, *out.shape[1:]).view(HostArray))
+        chosen = np.asarray(indices)[..., None]
+        routing = Routing(np.broadcast_to(chosen, np.broadcast_shapes(chosen.shape, x.shape[:-1])))
+        rows = self._weights.stack(routing.sort(x), routing.runs)
+        return self._weights.deliver(routing.unsort(rows))
 
 
-class _Norm(dict[str, Any]):
-    _switch: Switch
-    _on_host: HostArray
+class _Mixture(dict[str, Any]):
+    """Sorts the tokens once for all the products of a layer of experts."""
 
-    @property
-    def weight(self) -> Array:  # so that Gemma's `1 + weight` stays out of MLX
-        return self._on_host if self._switch.shortcuts else self["weight"]
+    _stages: list[list[Stack]]
+    activation: Any
+
+    def __call__(self, x: Array, indices: Array) -> Array:
+        if not isinstance(x, HostArray):
+            return super().__call__(x, indices)  # type: ignore[misc]
+        (firsts, (last,)), routing = self._stages, Routing(indices)
+        rows = routing.sort(x[..., None, :])
+        hidden = self.activation(*(stack(rows, routing.runs) for stack in firsts))
+        return routing.unsort(last(hidden, routing.runs))
+
+
+class _PerHead(dict[str, Any]):
+    """MLX keeps its copy, which is small, for the form of attention that needs the transpose."""
+
+    _weights: _Panels
+
+    def __call__(self, x: Array, transpose: bool = True) -> Array:
+        if not (isinstance(x, HostArray) and transpose):
+            return super().__call__(x, transpose)  # type: ignore[misc]
+        heads, by_head = len(self._weights.matrices), x.swapaxes(0, 1)
+        rows = by_head.reshape(-1, x.shape[-1])
+        rows = self._weights.stack(rows, [(len(rows) // heads, np.arange(heads))])
+        return rows.reshape(heads, *by_head.shape[1:-1], -1).swapaxes(0, 1)
 
 
 _STAND_INS = {
@@ -120,6 +135,8 @@ _STAND_INS = {
     nn.QuantizedEmbedding: _Embedding,
     SwitchLinear: _Experts,
     QuantizedSwitchLinear: _Experts,
+    MultiLinear: _PerHead,
+    QuantizedMultiLinear: _PerHead,
 }
 
 
@@ -132,28 +149,32 @@ def accelerate(model: Any) -> Switch:
     for module in model.modules():
         empty = {n: c for n, c in module.items() if isinstance(c, nn.Module) and not c}
         dict.update(module, {name: copy.copy(child) for name, child in empty.items()})
-    arena, switch = Arena(), Switch()
+    arena, switch, mixtures = Arena(), Switch(), list(expert_layers(model))
     for module in {id(module): module for module in model.modules()}.values():
         if type(module) in _STAND_INS and _is_covered(module):  # a subclass may differ
-            weights = vars(module)["_weights"] = _Panels(module, arena, switch)
-            mix_in(module, _STAND_INS[type(module)])
-            for name in weights.names:
-                del module[name]
-            mx.clear_cache()  # or MLX would keep the freed buffers, and the model be there twice
-            continue
-        if "RMSNorm" in type(module).__name__ and "weight" in module:
-            weight = module["weight"] = module["weight"].astype(mx.float32)
-            vars(module).update(_switch=switch, _on_host=to_floats(weight).view(HostArray))
-            mix_in(module, _Norm)
-        rebind(module, **replacements(module.__class__))
+            _move(module, _Panels(module, arena, switch))
+        else:
+            adapt(module, switch)
+    for module, stages in mixtures:
+        if all(isinstance(layer, _Experts) for layers in stages for layer in layers):
+            mix_in(module, _Mixture)
+            vars(module)["_stages"] = [[x._weights.stack for x in layers] for layers in stages]
     mx.eval(model.parameters())
     release_freed()
     return switch
 
 
+def _move(module: Any, weights: _Panels) -> None:
+    vars(module)["_weights"] = weights
+    mix_in(module, _STAND_INS[type(module)])
+    for name in weights.names if isinstance(module, _Moved) else ():
+        del module[name]
+    mx.clear_cache()  # or MLX would keep the freed buffers, and the model be there twice
+
+
 def _is_covered(module: Any) -> bool:
-    weight = module["weight"]
-    if not weight.size or weight.ndim != 2 + (_STAND_INS[type(module)] is _Experts):
+    weight, stacked = module["weight"], _STAND_INS[type(module)] in (_Experts, _PerHead)
+    if not weight.size or weight.ndim != 2 + stacked:
         return False
     if "scales" not in module:
         return weight.dtype in _FLOATS and weight.shape[-1] * weight.dtype.size % 4 == 0

@@ -41,7 +41,7 @@ class Matrix:
         arrays = [array for array in (scales, biases, weight) if array is not None]
         sizes = [PANEL * array.nbytes // self.outputs // groups for array in arrays]
         memory = arena.take(panels, groups, sum(sizes))
-        self.nbytes, self._address = memory.nbytes, memory.ctypes.data
+        self.nbytes, self.address = memory.nbytes, np.array([memory.ctypes.data], np.int64)
         self._fields = []  # each as [panels, 64, groups, words], which is MLX's order
         for array, size, end in zip(arrays, sizes, itertools.accumulate(sizes), strict=True):
             unit = np.dtype(f"u{4 if array is weight else array.dtype.size}")
@@ -53,7 +53,7 @@ class Matrix:
         if scales is not None and biases is None:
             form = Microscaled()
         group = 2 if scales is None else self.inputs // groups
-        self._shape = product.Shape(form, self.inputs, panels, self.nbytes // panels, group)
+        self.shape = product.Shape(form, self.inputs, panels, self.nbytes // panels, group)
         self._plan: product.Plan | None = None
 
     def __call__(self, x: Array) -> HostArray:
@@ -63,9 +63,9 @@ class Matrix:
             raise ValueError(f"an input of shape {shape} does not fit {self.inputs} channels")
         rows = source.size // self.inputs
         if plan is None or plan.rows != rows:
-            plan = self._plan = product.plan(self._shape, rows)
-        out = blank((*shape[:-1], self._shape.panels * PANEL), x)
-        plan.run(self._address, source, out)
+            plan = self._plan = product.plan(self.shape, rows)
+        out = blank((*shape[:-1], self.shape.panels * PANEL), x)
+        plan.run(self.address, source, out)
         if self.outputs % PANEL:
             part = out[..., : self.outputs]
             return cast(HostArray, to_floats(part) if isinstance(x, Symbol) else part.copy())
@@ -84,7 +84,7 @@ class Matrix:
         *factors, words = self._take(rows.ravel())
         if factors:
             digits = np.unpackbits(words.view(np.uint8), bitorder="little").reshape(-1, self._bits)
-            codes = np.packbits(digits, -1, "little").reshape(*factors[0].shape, self._shape.group)
+            codes = np.packbits(digits, -1, "little").reshape(*factors[0].shape, self.shape.group)
         if len(factors) == 2:
             scales, biases = (self._widen(factor)[..., None] for factor in factors)
             values = codes.astype(np.float32) * scales + biases

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from kvmem_core.backends.cpu import codes, target, tiles
 from kvmem_core.backends.cpu.emit import LANES
 from kvmem_core.backends.cpu.formats import PANEL, TILE_ROWS, Dense, Grouped, Microscaled, Pairs
-from kvmem_core.backends.cpu.host import Bytes, Floats, HostArray, scratch
+from kvmem_core.backends.cpu.host import Bytes, Floats, scratch
 from kvmem_core.backends.cpu.jit import Kernel, record
 from kvmem_core.backends.cpu.threads import THREADS, launch
-from kvmem_core.backends.cpu.vectors import BFLOAT16, FLOAT32, call, read, write
+from kvmem_core.backends.cpu.vectors import BFLOAT16, FLOAT32, call, get_int, read, write
 
 BLOCK_ROWS = 96  # rows of the input in a task
 # All of a task's tiles use one block of a panel before any moves on. A few rows wait for memory,
@@ -59,10 +59,13 @@ def _multiply(
     index: int, thread: int, method: int, weights: int, x: int, out: int, scratch: int
 ) -> None:
     m = _read_method(method, 0)
-    first, panel = index // m.panels * m.block_rows, index % m.panels
+    blocks, block, panel = -(-m.rows // m.block_rows), index // m.panels, index % m.panels
+    matrix, first = block // blocks, block % blocks * m.block_rows
     rows, item = min(m.block_rows, m.rows - first), 4 >> m.paired
+    first += matrix * m.rows
     x, out = x + first * m.inputs * item, out + (first * m.panels + panel) * _ROW
-    at, decoded = weights + panel * m.panel_bytes, scratch + thread * m.step * _ROW
+    at = get_int(weights, matrix) + panel * m.panel_bytes
+    decoded = scratch + thread * m.step * _ROW
     # Tiles share the prefetching of the next block, so that memory is busy during all of them.
     pace = -(-64 // -(-rows // TILE_ROWS))
     for start in range(0, m.inputs, m.step):
@@ -115,20 +118,23 @@ class Plan:
         self._tasks, self._cost = -(-rows // block) * panels, (rows + 4) * inputs * panels * PANEL
         self._decoded_bytes = THREADS * step * _ROW if expand else 0
 
-    def run(self, weights: int, x: Floats, out: HostArray) -> None:
+    def run(self, weights: NDArray[np.int64], x: Floats, out: Floats) -> None:
+        """Multiply the matrices at these addresses, each by its own rows of `x`."""
+        count = len(weights)
         inputs: Floats | Bytes = x
         memory: Bytes | int = 0
         if self._coded:
             inputs = scratch(4 * x.size)
             work = x, self._shape.inputs, self._shape.group, inputs
-            launch(codes.arrange, self.rows, 8 * x.size, *work)
+            launch(codes.arrange, count * self.rows, 8 * x.size, *work)
         elif self._paired:
             memory = scratch(self._decoded_bytes + 2 * x.size)
             inputs = memory[self._decoded_bytes :]
             launch(_narrow, -(-x.size // _NARROW_BLOCK), 8 * x.size, x, x.size, inputs)
         elif self._decoded_bytes:
             memory = scratch(self._decoded_bytes)
-        launch(_multiply, self._tasks, self._cost, self._method, weights, inputs, out, memory)
+        tasks, cost = count * self._tasks, count * self._cost
+        launch(_multiply, tasks, cost, self._method, weights, inputs, out, memory)
 
 
 plan = functools.lru_cache(maxsize=256)(Plan)

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU, SwitchLinear, SwitchMLP
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from kvmem_core.backends.backend import Switch
 from kvmem_core.backends.cuda import recording
@@ -17,6 +17,7 @@ from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.experts import MAX_EXPERTS, ExpertProducts, Routing, route
 from kvmem_core.backends.cuda.linear import MAX_TOKENS, Format, Products
 from kvmem_core.backends.rebind import mix_in
+from kvmem_core.backends.weights import expert_layers
 
 # Layers of one module with these names usually get the same input.
 _SIBLINGS = [
@@ -25,10 +26,6 @@ _SIBLINGS = [
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
     ("in_proj_qkvz", "in_proj_ba"),
 ]
-_EXPERT_LAYERS = {
-    SwitchGLU: (("up_proj", "gate_proj"), ("down_proj",)),
-    SwitchMLP: (("fc1",), ("fc2",)),
-}
 
 
 class _Siblings:
@@ -133,9 +130,8 @@ def accelerate(model: Any, device: Device) -> Switch:
     # mxfp4's scales do not tell the dtype of the activations.
     floats = (m.weight.dtype for m in modules if "RMSNorm" in type(m).__name__ and "weight" in m)
     usual = next(floats, mx.bfloat16)
-    for module in modules:
-        if type(module) in _EXPERT_LAYERS:
-            _adopt_experts(module, device, switch, usual)
+    for module, stages in expert_layers(model) if device.mma else ():
+        _adopt_experts(module, stages, device, switch, usual)
     families = [[m.get(name) for name in names] for m in modules for names in _SIBLINGS]
     for family in [*families, *([module] for module in modules)]:
         alike = collections.defaultdict(list)
@@ -150,9 +146,11 @@ def accelerate(model: Any, device: Device) -> Switch:
     return switch
 
 
-def _adopt_experts(module: Any, device: Device, switch: Switch, usual: mx.Dtype) -> None:
+def _adopt_experts(
+    module: Any, products: list[list[Any]], device: Device, switch: Switch, usual: mx.Dtype
+) -> None:
     stages = []
-    for layers in ([module[name] for name in names] for names in _EXPERT_LAYERS[type(module)]):
+    for layers in products:
         stock = all(type(layer) in (SwitchLinear, QuantizedSwitchLinear) for layer in layers)
         form, *others = {_format(layer, 3, usual) for layer in layers} if stock else {None}
         if not form or others or len(layers[0].weight) > MAX_EXPERTS:
