@@ -49,3 +49,8 @@ class UnknownAgentError(InvalidRequestError):
 
 class QueueFullError(CapacityError):
     """Not exported: it lets the server answer 429, since a later try may succeed."""
+
+
+def summary(error: BaseException) -> str:
+    """Describe any error in one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -38,6 +38,8 @@ _DELTA = json.loads("""{
     "partial_rotary_factor": 0.25}""")
 _GEMMA = {"sliding_window": 32, "sliding_window_pattern": 2, "query_pre_attn_scalar": 64}
 _YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
+_POSITION_SCALING = json.loads("""{
+    "rope_theta": 10000, "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 32}""")
 _MAMBA = json.loads("""{
     "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 32, "mamba_d_conv": 4,
     "mamba_n_groups": 1, "mamba_proj_bias": false, "mamba_conv_bias": true}""")
@@ -86,8 +88,22 @@ ARCHITECTURES = {
         "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "first_k_dense_replace": 1,
         "rope_scaling": null, "use_qk_norm": true, "attention_bias": true,
         "partial_rotary_factor": 0.5}"""),
+    "ministral3": {"rope_parameters": _POSITION_SCALING},
     "gemma2": {},
 }
+# Those above use all their experts, so that no rounding changes a choice. These use two of eight.
+_TWO_OF_EIGHT = json.loads("""{
+    "num_experts": 8, "num_local_experts": 8, "n_routed_experts": 8, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64, "n_shared_experts": 1, "norm_topk_prob": true}""")
+_OWN_SETTINGS = json.loads("""{
+    "qwen3_moe": {}, "qwen3_next": {}, "gpt_oss": {}, "glm4_moe": {}, "glm4_moe_lite": {},
+    "deepseek_v3": {"n_group": 2, "topk_group": 1},
+    "gemma4": {"enable_moe_block": true, "top_k_experts": 2},
+    "minimax": {"shared_intermediate_size": 64, "rotary_dim": 32},
+    "ernie4_5_moe": {"use_bias": false, "moe_num_experts": 8, "moe_k": 2},
+    "nemotron_h": {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 64,
+        "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}}""")
+SPARSE = {name: _TWO_OF_EIGHT | own for name, own in _OWN_SETTINGS.items()}
 _WRAPPED = ("gemma3", "gemma3n", "gemma4", "qwen3_5", "llama4")
 
 
@@ -107,6 +123,9 @@ def build(folder, model_type="llama", *, dtype="float32", seed=0, bits=None, **c
     louder = ("q_proj.weight", "k_proj.weight", "o_proj.weight", "qkv_proj.weight")
     weights = tree_flatten(model.parameters())
     model.load_weights([(n, w * 2 if n.endswith(louder) else w) for n, w in weights])
+    # Some routers start as zeros, which would send every token to the same experts.
+    blank = [(n, w.shape) for n, w in weights if n.endswith("gate.weight") and not w.any()]
+    model.load_weights([(n, mx.random.normal(shape) / 8) for n, shape in blank], strict=False)
     if model_type.startswith(("gemma3n", "gemma4")):  # no attention scale; training puts one here
         model.load_weights([(n, w / 8) for n, w in weights if "k_norm" in n], strict=False)
     elif model_type.startswith("gemma"):  # its norms scale by 1 + weight

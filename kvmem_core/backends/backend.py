@@ -42,11 +42,13 @@ class Backend(abc.ABC):
     """One engine's kernels and device policy. The defaults leave the model's arithmetic to MLX."""
 
     name: ClassVar[str]
+    shortcuts = ""  # what its switch takes over from MLX, for `kvmem doctor`
     lookahead = False  # whether to queue the next decode before this one's tokens are read
     starts_early = False  # whether a short pass goes to the device before it is fully built
     replays = False  # whether it has a `replayer`
     overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
     takes_rows = False  # whether a pass also takes a decode's own `[T, heads, 1, dim]`
+    absorbs_chunks = False  # whether a latent prefill is faster absorbed, as a decode is
     spare_share = 0.0  # of the budget, that a pool may hold spare so that it seldom resizes
 
     def __init__(self, memo: Memo, requested: bool = False) -> None:

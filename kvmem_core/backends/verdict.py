@@ -24,6 +24,7 @@ from kvmem_core.backends.portable.group import FEW_TOKENS, PortableKernels
 from kvmem_core.backends.portable.pools import Method, Queries
 from kvmem_core.backends.trial import Trial
 from kvmem_core.cache.spec import PAGE, GroupSpec
+from kvmem_core.errors import summary
 
 log = logging.getLogger("kvmem")
 
@@ -96,8 +97,7 @@ def _hold_trial(
         except Exception as error:
             log.debug("%s failed its trial", name, exc_info=True)
             if name in candidates.fused:
-                cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                problem = f"they failed their trial: {cause}"
+                problem = f"they failed their trial: {summary(error)}"
 
     portable = [name for name in candidates.portable if name in seconds]
     alone = min(portable, key=lambda name: seconds[name][0], default=_FALLBACK)

@@ -14,7 +14,7 @@ from kvmem_core.backends.backend import Memo
 from kvmem_core.backends.select import select_backend
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
-from kvmem_core.errors import UnsupportedModelError
+from kvmem_core.errors import UnsupportedModelError, summary
 from kvmem_core.model.files import locate, sampling_defaults
 from kvmem_core.model.fingerprint import fingerprint
 from kvmem_core.model.layer_map import LayerMap
@@ -38,7 +38,7 @@ class Model:
         self.folder = locate(name, trust_remote_code=trust, revision=config.revision)
         self.sampling_defaults = sampling_defaults(self.folder)
         memory = self.backend.usable_memory()
-        self.unreplayed: str | None = None  # why the backend cannot replay this model's steps
+        self._failures: dict[Route, str] = {}  # why each route that was tried failed the probe
         try:
             self.weights = shared_weights(self.folder, config, self.backend)
             if config.wire_weights:
@@ -89,8 +89,11 @@ class Model:
             found.append("recurrent layers: mlx-lm's own, with a pass for each prefill chunk")
         elif not route.mixed:
             found.append("attention: a pass for each prefill chunk, and drafts for a lone agent")
+        if failure := self._failures.get(replace(route, shortcuts=True)):
+            found.append(f"{self.backend.shortcuts}: MLX's own, since ours failed: {failure}")
         if self.backend.replays and not route.replays:
-            found.append(f"steps are built anew each time: {self.unreplayed or 'see above'}")
+            failure = self._failures.get(replace(route, replays=True), "see above")
+            found.append(f"steps are built anew each time: {failure}")
         return found
 
     def close(self) -> None:
@@ -103,13 +106,12 @@ class Model:
     def _choose_route(self, heads: int) -> None:
         self.route = Route()
         for route in self._routes(self.spec(self._config.kv_bits)):
-            if not (failure := self._try(route, heads)):
+            if self._passes(route, heads):
                 break
         else:
-            raise UnsupportedModelError(f"with our cache, {failure}")
+            raise UnsupportedModelError(f"with our cache, {self._failures[route]}")
         if route.shortcuts and route.mixed and self.backend.replays:
-            self.unreplayed = self._try(replace(route, replays=True), heads)
-            self.route = replace(route, replays=not self.unreplayed)
+            self.route = replace(route, replays=self._passes(replace(route, replays=True), heads))
         if not route.paged_decode:
             log.warning(
                 "%s does not fit the batched attention kernels, so its agents take turns and "
@@ -117,20 +119,21 @@ class Model:
                 self.name,
             )
 
-    def _try(self, route: Route, heads: int) -> str | None:
-        """Take a route, and return why it fails the probe, if it does."""
+    def _passes(self, route: Route, heads: int) -> bool:
+        """Take a route, and run the probe on it."""
         self.route = route
         try:
             self._probe.check(self.network(self._config.kv_bits), heads)
         except Exception as error:
             log.debug("%s failed the probe", route, exc_info=True)
-            return str(error).partition("\n")[0] or type(error).__name__
-        return None
+            self._failures[route] = summary(error)
+        return route not in self._failures
 
     def _routes(self, spec: CacheSpec) -> Iterator[Route]:
         """List the routes that might suit this model, fastest first."""
         routes = [Route(), Route(mixed=False)]
         if spec.groups and all(group.kv_heads == 1 for group in spec.groups):
+            routes += [Route(latent=True)] * self.backend.absorbs_chunks
             routes.append(Route(paged_prefill=False, mixed=False, latent=True))
         for route in [*routes, Route(paged_decode=False, paged_prefill=False, mixed=False)]:
             if self.backend.has_shortcuts(route.mixed):

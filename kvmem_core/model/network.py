@@ -139,7 +139,9 @@ class Network:
             if logits is not None:
                 return logits
         # A decode's position is an array, or MLX would make one for each use of the number.
-        if len(parts) == 1 and (len(tokens) > 1 or not self.route.paged_decode):
+        # Latent attention is absorbed only where each token is a row of its own.
+        whole = len(tokens) > 1 and not (self.route.latent and self.route.mixed)
+        if len(parts) == 1 and (whole or not self.route.paged_decode):
             inputs, offset = mx.array(tokens[None]), parts[0].start
         else:
             inputs, offset = mx.array(tokens[:, None]), mx.array(positions.astype(np.int32))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models import base
 
 from kvmem_core.backends.base import Array, Pass
@@ -36,6 +37,12 @@ class _RotaryKeys:
         return mx.eye(self.like.shape[-1], dtype=self.like.dtype)
 
 
+def _joined(latent: Array, rotary: Array) -> Array:
+    if isinstance(latent, np.ndarray):
+        return np.concatenate([latent, rotary], axis=-1).view(type(latent))
+    return mx.concatenate([latent, rotary], axis=-1)
+
+
 def attention(
     queries: Array,
     keys: Any,
@@ -52,7 +59,7 @@ def attention(
     if values is not keys:
         raise TypeError("the model changes its values after caching them")
     if spec.latent:
-        queries, scale = mx.concatenate([queries * scale, mask], axis=-1), 1.0
+        queries, scale = _joined(queries * scale, mask), 1.0
     elif mask is not None and not (isinstance(mask, _WindowMask) and mask.window == spec.window):
         raise TypeError("the model makes its own attention mask")
     batch, heads, length, _ = queries.shape
@@ -88,8 +95,7 @@ class PagedCache:
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Any, Any]:
         if self.spec.latent:
-            latent = mx.concatenate([keys, values], axis=-1)
-            self.step.append(self.layer, self.by_token(latent), None)
+            self.step.append(self.layer, self.by_token(_joined(keys, values)), None)
             return self, _RotaryKeys(values)
         self.step.append(self.layer, self.by_token(keys), self.by_token(values))
         return self, self

@@ -19,9 +19,8 @@ log = logging.getLogger("kvmem")
 
 
 class CudaBackend(Backend):
-    """Its shortcuts are our own kernels for weights, experts and recurrent layers."""
-
     name = "cuda"
+    shortcuts = "weight products, and any experts or recurrent layers"
     lookahead = starts_early = replays = True
     spare_share = 1 / 256  # a resize takes as long as ten steps
 
