@@ -35,6 +35,7 @@ def exact_stock(folder):
         slow("gemma3_text", {}),
         slow("gemma4", {}),
         slow("lfm2", {}),
+        slow("ministral3", {}),
         slow("qwen3_moe", {"bits": 4}),
         slow("gpt_oss", {"bits": 4}),
         slow("qwen3_next", {"bits": 4}),

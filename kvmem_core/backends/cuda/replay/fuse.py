@@ -36,7 +36,7 @@ _FORMULAS: dict[Any, str] = {
     **dict.fromkeys(["AsType", "Broadcast", "Full", "Copy", "StopGradient"], "{}"),
     **{
         name: f"{name.lower()}f({{}})"
-        for name in ["Exp", "Expm1", "Log1p", "Sin", "Cos", "Tanh", "Erf"]
+        for name in ["Exp", "Expm1", "Log1p", "Sin", "Cos", "Tanh", "Erf", "Floor"]
     },
     **{"Add": "{} + {}", "Subtract": "{} - {}", "Multiply": "{} * {}", "Divide": "{} / {}"},
     **{"Less": "{} < {}", "LessEqual": "{} <= {}", "Greater": "{} > {}", "Equal": "{} == {}"},
