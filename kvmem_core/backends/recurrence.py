@@ -37,6 +37,18 @@ class Rule(NamedTuple):
     skip: mx.array | None = None
     limits: tuple[float, float] = (0.0, 1e30)
 
+    def table(self) -> mx.array:
+        """Return a float32 row for each head: its rate of decay, its bias and its skip."""
+        rate = -mx.exp(self.log_decay.astype(mx.float32))
+        skip = mx.zeros_like(rate) if self.skip is None else self.skip
+        return mx.stack([rate, self.step_bias, skip], axis=1)
+
+
+def filter_table(weight: mx.array, bias: mx.array | None) -> mx.array:
+    """Return a convolution as float32 rows: one for each tap, and then the bias."""
+    last = mx.zeros(len(weight)) if bias is None else bias.astype(mx.float32)
+    return mx.concatenate([weight[..., 0].T, last[None]])
+
 
 class StatePass(Protocol):
     """The recurrent layers of one forward pass, over `T` tokens. A field is a place in the spec."""

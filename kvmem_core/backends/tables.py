@@ -22,7 +22,7 @@ class SpanTable:
         self.end = self.start + span.count
         self.first = spec.first_position(self.start)
         self.pages = -(-self.end // PAGE)
-        self._window = spec.window
+        self._spec, self._window = spec, spec.window
 
     @cached_property
     def array(self) -> mx.array:
@@ -37,6 +37,24 @@ class SpanTable:
             distance = mx.arange(self.start, self.end)[:, None] - mx.arange(self.first, self.end)
             return (distance >= 0) & (distance < self._window)
         return "causal" if self.count > 1 else None
+
+    def attend(
+        self, queries: mx.array, dense: list[mx.array], scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        """Run MLX's attention over this span's keys and any values, `[1, kv_heads, tokens, dim]`.
+
+        It takes the whole pass's `[tokens, heads, 1, dim]` queries, and returns its own rows.
+        """
+        queries, many = queries[self.rows], self.count > 1
+        output = mx.fast.scaled_dot_product_attention(
+            queries.swapaxes(0, 2) if many else queries,
+            dense[0],
+            dense[0][..., : self._spec.value_dim] if self._spec.latent else dense[1],
+            scale=scale,
+            mask=self.mask,
+            sinks=None if sinks is None else sinks.astype(queries.dtype),
+        )
+        return output.swapaxes(0, 2) if many else output
 
     def places(self) -> NDArray[np.int32]:
         """`slot * PAGE + offset` of each new token, in the exact pool."""

@@ -38,8 +38,9 @@ def test_recurrent_layers(device, delta, dtype, limit):
     assert_matches_numpy(functools.partial(CudaStates, device), delta, dtype, limit)
 
 
-def test_attention():
-    kernels = CudaKernels(GroupSpec(1, 1, 64, 64, "float16", 4))
+@pytest.mark.parametrize("keys, latent", [(64, False), (96, True)], ids=["in place", "gathered"])
+def test_attention(keys, latent):
+    kernels = CudaKernels(GroupSpec(1, 1, keys, 64, "float16", 4, latent=latent))
     assert_matches_portable(kernels, 2, passes=[(130, 3), (1, 1), (5, 1)])
 
 

@@ -18,7 +18,7 @@ from kvmem_core.backends.cpu.symbols import Given
 from kvmem_core.backends.cpu.threads import launch
 from kvmem_core.backends.cpu.vectors import fma, get_float, load, put_float, splat, store, total
 from kvmem_core.backends.cpu.vectors import real as from_word
-from kvmem_core.backends.recurrence import Rule, StateSpan
+from kvmem_core.backends.recurrence import Rule, StateSpan, filter_table
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
@@ -44,7 +44,7 @@ def _convolve(
     row: int, thread: int, table: int, offset: int, x: int, width: int, taps: int, weight: int,
     out: int,
 ) -> None:  # fmt: skip
-    """`weight` is a row for each tap, and then the bias."""
+    """`weight` is a `filter_table`."""
     token, stride, to = _read_token(table, row), 4 * width, out + 4 * row * width
     for i in range(0, width, LANES):
         store(to, i, load(weight + taps * stride, i))
@@ -68,7 +68,7 @@ def _scan(
     index: int, thread: int, table: int, offset: int, heads: int, sharing: int, rows: int,
     q: int, k: int, v: int, rate: int, gate: int, constants: int, low: int, high: int, out: int,
 ) -> None:  # fmt: skip
-    """A task is some rows of one head of one span. `constants` has three floats for each head."""
+    """A task is some rows of one head of one span. `constants` is the `Rule`'s table."""
     blocks = -(-rows // _BLOCK_ROWS)
     span, head = _read_token(table, index // blocks // heads), index // blocks % heads
     if not span.span_count:  # a tape has tasks for each token
@@ -149,8 +149,7 @@ class _Pass:
     def convolve(self, field: int, x: Array, weight: mx.array, bias: mx.array | None) -> Array:
         width, taps, _ = weight.shape
         if field not in self._states.constants:
-            last = np.zeros(width, np.float32) if bias is None else to_floats(bias)
-            self._states.constants[field] = np.vstack([to_floats(weight[..., 0].T), last])
+            self._states.constants[field] = to_floats(filter_table(weight, bias))
         out = blank(x.shape, x)
         work = to_floats(x), width, taps, self._states.constants[field], out
         self._launch(_convolve, len(x), 16 * taps * x.size, field, *work)
@@ -161,9 +160,7 @@ class _Pass:
     ) -> Array:
         (_, heads, rows), (_, groups, width) = v.shape, k.shape
         if field not in self._states.constants:
-            skip = np.zeros(heads, np.float32) if rule.skip is None else to_floats(rule.skip)
-            columns = -np.exp(to_floats(rule.log_decay)), to_floats(rule.step_bias), skip
-            self._states.constants[field] = np.stack(columns, axis=1)
+            self._states.constants[field] = to_floats(rule.table())
         out, sizes = blank(v.shape, v), (heads, heads // groups, rows)
         inputs = [0 if x is None else to_floats(x) for x in (q, k, v, rate, gate)]
         work = *sizes, *inputs, self._states.constants[field], *rule.limits, out

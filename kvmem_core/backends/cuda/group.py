@@ -187,18 +187,8 @@ class _Pass:
     def _attend_gathered(
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        outputs = []
+        rows, outputs = mx.expand_dims(queries, 2), []
         for table in self.tables:
-            keys, values = self._gather(layer, table, queries.dtype)
-            if values is None:
-                values = keys[..., : self._spec.value_dim]
-            output = mx.fast.scaled_dot_product_attention(
-                queries[table.rows].swapaxes(0, 1)[None],
-                keys[None],
-                values[None],
-                scale=scale,
-                mask=table.mask,
-                sinks=None if sinks is None else sinks.astype(queries.dtype),
-            )
-            outputs.append(output[0].swapaxes(0, 1))
-        return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+            dense = [x[None] for x in self._gather(layer, table, queries.dtype) if x is not None]
+            outputs.append(table.attend(rows, dense, scale, sinks))
+        return (outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)).squeeze(2)

@@ -13,7 +13,7 @@ from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel
 from kvmem_core.backends.cuda.recording import Command, Frame, Recorder
 from kvmem_core.backends.cuda.storage import DeviceStorage
-from kvmem_core.backends.recurrence import Rule, StateSpan, is_convolution
+from kvmem_core.backends.recurrence import Rule, StateSpan, filter_table, is_convolution
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
@@ -82,8 +82,7 @@ class _Launches:
     ) -> mx.array:
         states, (channels, taps, _) = self.states, weight.shape
         if field not in states.constants:
-            last = mx.zeros(channels) if bias is None else bias.astype(mx.float32)
-            states.constants[field] = mx.concatenate([weight[..., 0].T, last[None]])
+            states.constants[field] = filter_table(weight, bias)
         sizes = {"CHANNELS": channels, "TAPS": taps}
         kept = getattr(mx, states.fields[field].dtype)
         kernel = _kernel(states.device, "convolve", 256, T=x.dtype, Kept=kept, **sizes)
@@ -101,9 +100,7 @@ class _Launches:
     ) -> mx.array:
         states, (_, heads, values), (_, groups, keys) = self.states, v.shape, k.shape
         if field not in states.constants:
-            skip = mx.zeros(heads) if rule.skip is None else rule.skip
-            columns = [-mx.exp(rule.log_decay.astype(mx.float32)), rule.step_bias, skip]
-            states.constants[field] = mx.stack(columns, axis=1)
+            states.constants[field] = rule.table()
         sizes = {"HEADS": heads, "GROUPS": groups, "VALUES": values, "KEYS": keys}
         kernel = _kernel(
             states.device, "scan", 128, T=v.dtype, DELTA=int(gate is not None), **sizes

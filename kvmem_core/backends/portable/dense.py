@@ -6,28 +6,6 @@ import numpy as np
 from kvmem_core.backends.portable import codec
 from kvmem_core.backends.portable.pools import Pools
 from kvmem_core.backends.tables import SpanTable
-from kvmem_core.cache.spec import GroupSpec
-
-
-def attend(
-    spec: GroupSpec,
-    table: SpanTable,
-    queries: mx.array,
-    dense: list[mx.array],
-    scale: float,
-    sinks: mx.array | None,
-) -> mx.array:
-    """Attend with a span's queries over its keys and any values, `[1, kv_heads, tokens, dim]`."""
-    queries, many = queries[table.rows], table.count > 1
-    output = mx.fast.scaled_dot_product_attention(
-        queries.swapaxes(0, 2) if many else queries,
-        dense[0],
-        dense[0][..., : spec.value_dim] if spec.latent else dense[1],
-        scale=scale,
-        mask=table.mask,
-        sinks=None if sinks is None else sinks.astype(queries.dtype),
-    )
-    return output.swapaxes(0, 2) if many else output
 
 
 class DenseAttention:
@@ -47,7 +25,7 @@ class DenseAttention:
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         dense = [array[None] for array in self.fetch(layer, queries.dtype, after=queries)]
-        return attend(self._pools.spec, self._table, queries, dense, scale, sinks)
+        return self._table.attend(queries, dense, scale, sinks)
 
     def fetch(self, layer: int, dtype: mx.Dtype, after: mx.array | None = None) -> list[mx.array]:
         """Dequantize the span's keys and any values, as `[kv_heads, tokens, dim]`."""

@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends.compiled import compiled
-from kvmem_core.backends.portable.dense import attend
 from kvmem_core.backends.portable.pools import Pools
 from kvmem_core.backends.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
@@ -56,7 +55,7 @@ class LoneAttention:
             whole = splice(*packed[3 * n : 3 * n + 3], self._shifts[n], self._kinds, exact)
             whole = whole.reshape(1, spec.kv_heads, -1, pool.shape[-1])
             dense.append(whole[:, :, table.first : table.end])
-        return attend(spec, table, queries, dense, scale, sinks)
+        return table.attend(queries, dense, scale, sinks)
 
     def _gather(self, layer: int, after: mx.array) -> None:
         """Gather the packed pages of a layer, and of the next ones that share its arrays."""
