@@ -33,7 +33,9 @@ class _RotaryKeys:
 
     like: Array
 
-    def swapaxes(self, first: int, second: int) -> mx.array:
+    def swapaxes(self, first: int, second: int) -> Array:
+        if isinstance(self.like, np.ndarray):
+            return np.eye(self.like.shape[-1], dtype=np.float32)
         return mx.eye(self.like.shape[-1], dtype=self.like.dtype)
 
 
