@@ -53,6 +53,18 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 201088, "max_position_embeddings": 131072, "rope_theta": 150000,
         "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0,
             "original_max_position_embeddings": 4096}}"""),
+    # Five of Nemotron 3 Nano's 52 layers, and three of GLM-4.7-Flash's 47, for a CPU.
+    "nemotron-3-nano-5": json.loads("""{
+        "model_type": "nemotron_h", "hidden_size": 2688, "intermediate_size": 1856, "head_dim": 128,
+        "num_hidden_layers": 5, "hybrid_override_pattern": "MEM*E", "num_attention_heads": 32,
+        "num_key_value_heads": 2, "mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8,
+        "ssm_state_size": 128, "conv_kernel": 4, "n_routed_experts": 128, "n_shared_experts": 1,
+        "num_experts_per_tok": 6, "moe_intermediate_size": 1856, "n_group": 1, "topk_group": 1,
+        "moe_shared_expert_intermediate_size": 3712, "routed_scaling_factor": 2.5,
+        "norm_topk_prob": true, "attention_bias": false, "mamba_proj_bias": false,
+        "mlp_bias": false, "use_bias": false, "use_conv_bias": true, "layer_norm_epsilon": 1e-5,
+        "vocab_size": 131072, "max_position_embeddings": 262144}"""),
+    "glm-4.7-flash-3": {"model_type": "glm4_moe_lite", "num_hidden_layers": 3},
     # Three models of about 0.6B for a CPU: dense, with the gated delta rule, and with Mamba-2.
     "small-dense": json.loads("""{
         "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 4864, "head_dim": 128,
@@ -97,6 +109,10 @@ def build(config: dict[str, Any], bits: int | None) -> tuple[Any, dict[str, Any]
     mx.set_cache_limit(1 << 30)
     mx.random.seed(0)
     model = model_class(args_class.from_dict(copy.deepcopy(config)))
+    for module in model.modules():
+        if type(module).__name__ == "MoEGate":
+            # These start as zeros, which would send every token to the same experts.
+            module.weight = mx.random.normal(module.weight.shape, scale=0.02)
     model.set_dtype(mx.bfloat16)
     if bits:
         model, config = utils.quantize_model(model, config, 64, bits)
