@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.errors import InvalidRequestError, UnsupportedModelError
+from kvmem_core.errors import InvalidRequestError, UnsupportedModelError, summary
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -102,7 +102,7 @@ def _load(model: str) -> Any:
         TextEmbedding.add_custom_model(name, PoolingType(pooling), True, ModelSource(model), size)
         return TextEmbedding(name, HF_HUB_CACHE, specific_model_path=str(folder))
     except Exception as error:  # the hub's transport and ONNX Runtime raise their own classes
-        cause = str(error).strip().partition("\n")[0]
+        cause = summary(error)
         raise UnsupportedModelError(f"cannot load embedding model {model!r}: {cause}") from error
 
 
