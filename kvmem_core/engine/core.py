@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from kvmem_core.cache.sequence import peak_bytes
 from kvmem_core.cache.spec import PAGE
-from kvmem_core.cache.storage import new_rows
 from kvmem_core.chat.format import ChatFormat
 from kvmem_core.config import Config
 from kvmem_core.engine.progress import Progress
@@ -34,8 +33,8 @@ class Core:
         content = model.content_hash() if store.folder else "unsaved"
         record = ModelRecord(name.encode(errors="replace").decode(), content, model.signature)
         network = model.network(config.kv_bits)
-        allocate = model.backend.allocator() if store.folder else new_rows  # it may pin memory
-        self.runner = Runner(network, model.share.budget, model.backend.lookahead, allocate)
+        backend = model.backend
+        self.runner = Runner(network, model.share.budget, backend.lookahead, backend.allocator())
         self.pages = pages = self.runner.pages
         # A chunk's pages are exact until it ends, and must leave the budget to the agents.
         page_bytes = sum(group.exact_bytes for group in pages.spec.groups) or 1
