@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from kvmem_core.cache.keys import Tokens, common_length
 
@@ -19,8 +20,7 @@ _GAP = -1  # between two texts, so that no match spans them
 Evidence = tuple[int, int, int]
 _FORCED: Evidence = (-1, 0, 0)  # as good as the longest match
 _FIRST_CHANCES = [2**order / (2**order + 4) for order in range(_LONGEST_MATCH.bit_length())]
-_BACK, _AHEAD = np.arange(_LONGEST_MATCH), np.arange(1, MAX_DRAFT + 1)
-_NEARNESS = 0.9**_BACK
+_NEARNESS = 0.9 ** np.arange(_LONGEST_MATCH)
 # An earlier place that ends as the text does: its weight, its match's length, and what followed.
 Voter = tuple[float, int, list[int]]
 
@@ -58,23 +58,24 @@ class Drafter:
             texts += [np.full(1, _GAP, np.int32), text]
             if (room := room - len(text)) <= 0:
                 break
-        self._text = np.concatenate([np.full(_LONGEST_MATCH, _GAP, np.int32), *texts[::-1]])
+        start = np.full(_LONGEST_MATCH, _GAP, np.int32)
+        self._text = np.concatenate([start, *texts[::-1], context[-_MAX_CONTEXT:]])
         self._end = len(self._text)
-        self._seen = max(0, len(context) - _MAX_CONTEXT)  # of the sequence's tokens
+        self._grow(self._end)
+        self._seen = len(context)  # of the sequence's tokens
         self._record = Record(record)
         self._guesses: list[tuple[int, Evidence]] = []
 
     def propose(self, tokens: Tokens, forced: Sequence[int] = ()) -> tuple[list[int], list[float]]:
         """Return a draft to follow `tokens`, and the chance that each prefix of it is right."""
-        new = tokens[self._seen :]
-        for (guess, evidence), token in zip(self._guesses, new.tolist(), strict=False):
+        new = tokens[self._seen :].tolist()
+        for (guess, evidence), token in zip(self._guesses, new, strict=False):
             self._record.note(evidence, guess == token)
             if guess != token:
                 break
         self._seen, forced = len(tokens), forced[:MAX_DRAFT]
-        self._write(new)
+        self._write([*new, *forced])
         self._end += len(new)
-        self._write(forced)
         self._guesses = [(token, _FORCED) for token in forced]
         chances = [self._record.chance(_FORCED) ** (1 + n) for n in range(len(forced))]
         voters = self._match(self._end + len(forced))
@@ -97,28 +98,33 @@ class Drafter:
             chances.append(chance)
         return [token for token, _ in self._guesses[: len(chances)]], chances
 
-    def _write(self, tokens: Tokens | Sequence[int]) -> None:
+    def _write(self, tokens: list[int]) -> None:
         """Put tokens at the end of the text, and after them a gap as long as any draft."""
-        end = self._end + len(tokens)
-        if end + MAX_DRAFT > len(self._text):
-            self._text = np.resize(self._text, end + 1024)
-        self._text[self._end : end] = tokens
-        self._text[end : end + MAX_DRAFT] = _GAP
+        end = self._end + len(tokens) + MAX_DRAFT
+        if end > len(self._text):
+            self._grow(end)
+        self._text[self._end : end] = tokens + [_GAP] * MAX_DRAFT
+
+    def _grow(self, size: int) -> None:
+        self._text = np.resize(self._text, size + 1024)
+        # Row `n` is the text that leads to its place `n + _LONGEST_MATCH - 1`, and what follows.
+        self._around = sliding_window_view(self._text, _LONGEST_MATCH + MAX_DRAFT)
 
     def _match(self, end: int) -> list[Voter]:
         """Return the earlier places that are most like the end of the text, weightiest first."""
         text, last, length = self._text, end - 1, 1
-        ends = np.flatnonzero(text[:last] == text[last])
+        (ends,) = (text[:last] == text[last]).nonzero()
         while len(ends) > _CANDIDATES and length < _LONGEST_MATCH:
             if not len(longer := ends[text[ends - length] == text[last - length]]):
                 break
             ends, length = longer, length + 1
         if not len(ends := ends[-_CANDIDATES:]):
             return []
-        same = text[ends[:, None] - _BACK] == text[last - _BACK]
-        lengths = np.logical_and.accumulate(same, axis=1).sum(axis=1)
+        around = self._around[ends - (_LONGEST_MATCH - 1)]
+        same = around[:, _LONGEST_MATCH - 1 :: -1] == text[last : last - _LONGEST_MATCH : -1]
+        lengths = (same.argmin(axis=1) - 1) % _LONGEST_MATCH + 1  # 0 stands for no difference
         # What agrees beyond a changed name or number counts too, and so does being recent.
-        weights = (lengths + same @ _NEARNESS) ** 3 / np.sqrt(end + 16 - ends)
-        best = np.argsort(-weights)[:_VOTERS]
-        columns = weights[best], lengths[best], text[ends[best, None] + _AHEAD]
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        weights = (lengths + same.dot(_NEARNESS)) ** 3 / np.sqrt(end + 16 - ends)
+        best = weights.argsort()[: -_VOTERS - 1 : -1]
+        columns = weights[best], lengths[best], around[best, _LONGEST_MATCH:]
+        return list(zip(*[column.tolist() for column in columns], strict=True))

@@ -104,7 +104,7 @@ class Speculator:
         plan = dict(plan) if drafts else plan
         for request, draft in drafts.items():
             feed = plan[request]
-            tokens = np.append(feed.tokens, np.array(draft, np.int32))
+            tokens = np.array(feed.tokens.tolist() + draft, np.int32)
             plan[request] = Feed(feed.sequence, tokens, 1 + len(draft), feed.generation)
         self._queued = self._looks_ahead and all(feed.ahead for feed in plan.values())
         # A step that starts or ends a run of queued ones is not typical of either kind.

@@ -120,9 +120,11 @@ class Network:
         steps: list[Any] = [
             k.begin([p.spans[g] for p in parts]) for g, k in enumerate(self.kernels)
         ]
-        positions = np.concatenate([np.arange(p.start, p.start + len(p.tokens)) for p in parts])
-        ends = np.cumsum([len(part.tokens) for part in parts])
-        rows = [r for p, end in zip(parts, ends, strict=True) for r in range(end - p.logits, end)]
+        places, rows = list[int](), list[int]()
+        for part in parts:
+            places += range(part.start, part.start + len(part.tokens))
+            rows += range(len(places) - part.logits, len(places))
+        positions = np.array(places, np.int32)
         spans = [
             StateSpan(part.state, not part.start, len(part.tokens), part.guesses)
             for part in parts
@@ -144,9 +146,9 @@ class Network:
         if len(parts) == 1 and (whole or not self.route.paged_decode):
             inputs, offset = mx.array(tokens[None]), parts[0].start
         else:
-            inputs, offset = mx.array(tokens[:, None]), mx.array(positions.astype(np.int32))
+            inputs, offset = mx.array(tokens[:, None]), mx.array(positions)
         logits = self._run(
-            inputs, offset, steps, rows if len(rows) < ends[-1] else None, early, stock
+            inputs, offset, steps, rows if len(rows) < len(places) else None, early, stock
         )
         output.pending += [array for step in steps for array in step.pending()]
         if stock:

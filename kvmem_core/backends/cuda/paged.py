@@ -28,7 +28,7 @@ class _Cuts(NamedTuple):
     """How some tiles are split over blocks. It holds until one of them gains a page."""
 
     items: np.ndarray  # less what each gets from its tile
-    tiles: np.ndarray  # of each item
+    tiles: np.ndarray  # of each item, but for the padding
     parts: int
 
 
@@ -39,7 +39,7 @@ class Plan:
 
 
 @lru_cache(maxsize=64)
-def _cut(pages: tuple[int, ...], wave: int, warps: int) -> _Cuts:
+def _cut(pages: tuple[int, ...], wave: int, warps: int, padded: bool) -> _Cuts:
     most = _split_size(pages, wave, warps)
     items, tiles, parts = [], [], 0
     # Long blocks first, so that short ones fill the end.
@@ -50,7 +50,11 @@ def _cut(pages: tuple[int, ...], wave: int, warps: int) -> _Cuts:
             items.append((0, 0, 0, 0, low, high, 0, parts, split, splits, 0, 0))
         tiles += [tile] * splits
         parts += splits if splits > 1 else 0
-    return _Cuts(np.array(items, np.int32), np.array(tiles), parts)
+    size = wave << ((len(items) - 1) // wave).bit_length() if padded else len(items)
+    table = np.zeros((size, _ITEM_INTS), np.int32)
+    table[: len(items)] = items
+    table[:, 6] = table.size  # where the slots begin
+    return _Cuts(table, np.array(tiles), parts)
 
 
 def _split_size(pages: Sequence[int], wave: int, warps: int) -> int:
@@ -105,18 +109,13 @@ class PagedAttention:
     def table(self, tables: Sequence[SpanTable], padded: bool = False) -> tuple[np.ndarray, int]:
         """Return the kernel's table, and its blocks. With `padded` there are few such numbers."""
         tiles, pages = self._tiles(tables)
-        items, owners, parts = _cut(pages, self._wave, self._warps)
-        if parts > self._parts:
+        items, owners, parts = _cut(pages, self._wave, self._warps, padded)
+        if parts > self.parts:
             self._reserve(2 * parts)
-        count = (
-            self._wave << ((len(items) - 1) // self._wave).bit_length() if padded else len(items)
-        )
-        rows = np.zeros((count, _ITEM_INTS), np.int32)
-        rows[: len(items)] = items
-        rows[: len(items), :7] += np.array(tiles, np.int32)[owners]
-        rows[:, 6] += count * _ITEM_INTS
-        table = np.concatenate([rows.ravel(), *(table.slots for table in tables)], dtype=np.int32)
-        return table, count * self._spec.kv_heads
+        rows = items.copy()
+        rows[: len(owners), :7] += np.array(tiles, np.int32).take(owners, axis=0)
+        table = np.concatenate([rows.ravel(), *[table.slots for table in tables]], dtype=np.int32)
+        return table, len(rows) * self._spec.kv_heads
 
     def _tiles(self, tables: Sequence[SpanTable]) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
         """Cut spans into 16 query rows. Returns the first fields of `Item`, and the pages seen."""
@@ -133,6 +132,6 @@ class PagedAttention:
         return tiles, tuple(pages)
 
     def _reserve(self, parts: int) -> None:
-        self._parts = parts
+        self.parts = parts
         scratch = mx.zeros((parts, self._spec.kv_heads, self._partial_floats))
         self.workspace = scratch, mx.zeros((parts, self._spec.kv_heads), mx.int32)  # and counters

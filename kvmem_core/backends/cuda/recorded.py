@@ -31,8 +31,8 @@ class RecordedPass:
 
         def source(passes: Sequence[Any]) -> tuple[np.ndarray, Hashable]:
             table, blocks = paged.table(passes[place].tables, padded=True)
-            pools = np.stack([kernels.exact.bases, kernels.packed.bases], axis=1).view(np.int32)
-            return np.append(pools, table), (blocks, len(paged.workspace[0]))
+            pools = np.array([kernels.exact.bases, kernels.packed.bases]).ravel("F").view(np.int32)
+            return np.concatenate([pools, table]), (blocks, paged.parts)
 
         index = self._recorder.source((place, heads), source)
 

@@ -105,7 +105,7 @@ class Stream:
 
     def upload(self, address: int, array: np.ndarray) -> None:
         """Queue a copy. The driver takes the bytes of an ordinary array before it returns."""
-        source, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
+        source, size = array.tobytes(), c_size_t(array.nbytes)  # quicker than asking its address
         driver.call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self._stream)
 
     def download(self, address: int, array: np.ndarray) -> None:

@@ -42,7 +42,7 @@ class GraphReplayer:
             array, rest = source(passes)
             bound.append((table.upload(array), rest))
         if isinstance(tokens, Logits):  # its draw has left them in place
-            self._stream.upload(program.positions, positions.astype(np.int32))
+            self._stream.upload(program.positions, positions)
         else:
             both = np.zeros((2, MAX_TOKENS), np.int32)
             both[0, :count], both[1, :count] = tokens, positions
