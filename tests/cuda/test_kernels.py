@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from kvmem_core.backends.cuda import pinned, stream
+from kvmem_core.backends.cuda import paged, pinned, stream
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.sampler import Logits
 from kvmem_core.backends.cuda.replay.sampler import Sampler as DeviceSampler
@@ -42,6 +42,13 @@ def test_recurrent_layers(device, delta, dtype, limit):
 def test_attention(keys, latent):
     kernels = CudaKernels(GroupSpec(1, 1, keys, 64, "float16", 4, latent=latent))
     assert_matches_portable(kernels, 2, passes=[(130, 3), (1, 1), (5, 1)])
+
+
+@pytest.mark.parametrize("turns", [0, 1000], ids=["whole", "halves"])
+def test_tiles_of_either_height_may_end_inside_a_token(monkeypatch, turns):
+    monkeypatch.setattr(paged, "_FEW_TURNS", turns)
+    kernels = CudaKernels(GroupSpec(1, 1, 64, 64, "float16", 4))
+    assert_matches_portable(kernels, 3, passes=[(380, 3), (7, 1), (2, 6)], longest=8)
 
 
 def test_pinned_memory_is_lent_until_its_last_view_goes():

@@ -48,5 +48,5 @@ def test_the_other_kernels_compile_for_ampere(tmp_path):
 @pytest.mark.parametrize("dtype, group, count", [(mx.bfloat16, 64, 3), (mx.float16, 0, 1)])
 def test_the_weight_products_compile_for_ampere(tmp_path, dtype, group, count):
     device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
-    kernel = linear_kernel(device, Format(dtype, 4096, group), count, MAX_TOKENS // 8, count > 1)
+    kernel = linear_kernel(device, Format(dtype, 4096, group), count, MAX_TOKENS, count > 1)
     compile_together([kernel], "sm_86", tmp_path)

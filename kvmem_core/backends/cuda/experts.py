@@ -66,10 +66,9 @@ class ExpertProducts:
 
         def build(frame: Frame, *operands: mx.array | int) -> Command:
             eights, tiles = routing.cut(frame.rows)
-            kernel = linear_kernel(
-                self._device, self.form, len(self._outputs), eights, experts=True
-            )
-            blocks = blocks_for(self.form, self._outputs, eights), tiles, 1
+            size = 8 * eights if eights > 1 else 4  # the smallest tiles are mostly empty
+            kernel = linear_kernel(self._device, self.form, len(self._outputs), size, experts=True)
+            blocks = blocks_for(self.form, self._outputs, size), tiles, 1
             scalars = *self._outputs, sharing, self.form.inputs
             return Command(kernel, blocks, [*operands, *self._arrays], scalars)
 

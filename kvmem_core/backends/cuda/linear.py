@@ -40,16 +40,18 @@ class _Tuning(NamedTuple):
     resident: int  # warps on a processor, which bounds their registers
 
 
-# By whether the weights are quantized, and the tiles of eight tokens. The fastest on an H200.
+# By whether the weights are quantized, and the tokens to expect. The fastest on Hopper.
 _TUNINGS = {
-    (False, 1): _Tuning(16, 8, 32),
-    (False, 2): _Tuning(16, 8, 24),
-    (False, 4): _Tuning(16, 8, 16),
-    (False, 8): _Tuning(16, 8, 16),
-    (True, 1): _Tuning(16, 16, 32),
-    (True, 2): _Tuning(32, 16, 20),
-    (True, 4): _Tuning(32, 16, 16),
-    (True, 8): _Tuning(32, 8, 8),
+    (False, 4): _Tuning(16, 8, 32),
+    (False, 8): _Tuning(16, 8, 32),
+    (False, 16): _Tuning(16, 8, 24),
+    (False, 32): _Tuning(16, 8, 16),
+    (False, 64): _Tuning(16, 8, 16),
+    (True, 4): _Tuning(16, 16, 32),
+    (True, 8): _Tuning(32, 16, 20),
+    (True, 16): _Tuning(32, 16, 20),
+    (True, 32): _Tuning(32, 16, 16),
+    (True, 64): _Tuning(32, 8, 8),
 }
 
 
@@ -69,15 +71,15 @@ def _format_kernel(
 
 @cache
 def linear_kernel(
-    device: Device, form: Format, count: int, tiles: int, experts: bool = False
+    device: Device, form: Format, count: int, size: int, experts: bool = False
 ) -> Kernel:
-    """Make the kernel for `count` matrices, and `tiles` times eight tokens."""
-    rows, most, resident = _TUNINGS[form.group > 0, tiles]
+    """Make the kernel for `count` matrices and `size` tokens. It has room for at least eight."""
+    rows, most, resident = _TUNINGS[form.group > 0, size]
     # Each turn of a warp waits for memory. So there are as few as can be, and no warp is idle.
     turns = -(-form.inputs // (256 if form.group else 128))
     warps = -(-turns // -(-turns // most))
     resident = min(resident, 16) if form.group and form.bits > 4 else resident
-    constants = {"TOKEN_TILES": tiles, "ROWS": rows, "WARPS": warps}
+    constants = {"TOKEN_TILES": -(-size // 8), "ROWS": rows, "WARPS": warps}
     macros = {"EXPERTS": str(int(experts)), "EACH(f)": " ".join(f"f({n})" for n in range(count))}
     sizes = {"threads": 32 * warps, "resident": min(16, max(1, resident // warps))}
     return _format_kernel(device, "linear", form, constants, macros, **sizes)
@@ -88,16 +90,14 @@ def embed_kernel(device: Device, form: Format) -> Kernel:
     return _format_kernel(device, "embed", form, {}, {})
 
 
-def blocks_for(form: Format, outputs: Shape, tiles: int) -> int:
-    return sum(-(-count // _TUNINGS[form.group > 0, tiles].rows) for count in outputs)
+def blocks_for(form: Format, outputs: Shape, size: int) -> int:
+    return sum(-(-count // _TUNINGS[form.group > 0, size].rows) for count in outputs)
 
 
 def _command(device: Device, form: Format, outputs: Shape, tokens: int) -> Command:
-    tiles = 1 << ((tokens - 1) // 8).bit_length()  # few sizes, since each is compiled
-    kernel, blocks = (
-        linear_kernel(device, form, len(outputs), tiles),
-        blocks_for(form, outputs, tiles),
-    )
+    size = 4 << ((tokens - 1) // 4).bit_length()  # few sizes, since each is compiled
+    kernel = linear_kernel(device, form, len(outputs), size)
+    blocks = blocks_for(form, outputs, size)
     return Command(kernel, (blocks, 1, 1), (), [*outputs, tokens, form.inputs])
 
 
