@@ -110,9 +110,6 @@ class CachedSequence:
         """Return the free slots that computing `count` more tokens takes."""
         demand: Demand = collections.Counter()
         end = self.length + count
-        inside_page = self.length % PAGE and self.length // PAGE == end // PAGE
-        if inside_page and not self._borrowed and end not in self._marks:
-            return demand  # as in most decodes
         for part, group in enumerate(self._spec.groups):
             have = self._first[part] + len(self._tables[part])
             demand[self._pages.exact[part]] = -(-end // PAGE) - have
@@ -122,7 +119,7 @@ class CachedSequence:
             demand[self._pages.states] = self.state is None
             if end in self._marks:
                 demand.update(self._checkpoint_demand(end))
-        return +demand
+        return demand
 
     def prepare(self, count: int) -> None:
         """Get writable pages for `count` more tokens."""

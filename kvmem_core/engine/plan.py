@@ -25,4 +25,4 @@ class Feed:
     @property
     def demand(self) -> Demand:
         """The free slots that it needs in each pool."""
-        return self.sequence.demand(len(self.tokens))
+        return +self.sequence.demand(len(self.tokens))
