@@ -25,10 +25,10 @@ class Routing(NamedTuple):
     experts: int
 
     def cut(self, tokens: int) -> tuple[int, int]:
-        """Return the size of a tile in eights of pairs, and the most tiles that there can be."""
+        """Return the pairs that a tile holds, and the most tiles that there can be."""
         pairs = tokens * self.order.shape[-1]
-        eights = min(MAX_TOKENS // 8, 1 << (pairs // self.experts // 8).bit_length())
-        return eights, min(pairs, self.experts + pairs // (8 * eights))
+        room = min(MAX_TOKENS, 8 << (pairs // self.experts // 8).bit_length())
+        return room, min(pairs, self.experts + pairs // room)
 
 
 @functools.cache
@@ -41,8 +41,7 @@ def route(device: Device, indices: mx.array, experts: int) -> Routing:
     plan = Routing(indices, indices, experts)
 
     def build(frame: Frame, chosen: mx.array | int) -> Command:
-        eights, tiles = plan.cut(frame.rows)
-        scalars = frame.rows * indices.shape[-1], 8 * eights, tiles
+        scalars = frame.rows * indices.shape[-1], *plan.cut(frame.rows)
         return Command(route_kernel(device, experts), (1, 1, 1), [chosen], scalars)
 
     shapes = [indices.shape, (*indices.shape, 4)]
@@ -65,8 +64,8 @@ class ExpertProducts:
         sharing = routing.order.size // (x.size // x.shape[-1])
 
         def build(frame: Frame, *operands: mx.array | int) -> Command:
-            eights, tiles = routing.cut(frame.rows)
-            size = 8 * eights if eights > 1 else 4  # the smallest tiles are mostly empty
+            room, tiles = routing.cut(frame.rows)
+            size = room if room > 8 else 4  # the smallest tiles are mostly empty
             kernel = linear_kernel(self._device, self.form, len(self._outputs), size, experts=True)
             blocks = blocks_for(self.form, self._outputs, size), tiles, 1
             scalars = *self._outputs, sharing, self.form.inputs
