@@ -35,7 +35,10 @@ class Replayer(Protocol):
     def replay(
         self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
     ) -> Any:
-        """Return some rows' logits from a recording of `run`, or None if there can be none."""
+        """Return some rows' logits from a recording of `run`, or None if there can be none.
+
+        `positions` is a NumPy array of int32, which a device may take as it is.
+        """
 
 
 class Backend(abc.ABC):
