@@ -1,4 +1,4 @@
-"""An agent as one safetensors file, to export and import. docs/storage.md gives the layout."""
+"""An agent as one safetensors file, to export and import. See docs/internals/storage.md."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The catalog's tables. docs/storage.md says what each holds."""
+"""The catalog's tables. docs/internals/storage.md says what each holds."""
 
 from kvmem_core.store.files import FORMAT_VERSION
 

@@ -68,7 +68,7 @@ def test_a_windowed_layer_holds_only_its_window(tiny, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
 def test_bytes_written_follow_the_new_tokens(tiny, tmp_path, architecture):
-    """The bounds that docs/storage.md promises, over twenty short turns on a 4K history."""
+    """The bounds in docs/internals/storage.md, over twenty short turns on a 4K history."""
     messages = conversation(text(4000), "hello")
     with Engine(tiny(architecture), cache_dir=tmp_path) as engine:
         spec = inside(engine, lambda core: core.pages.spec)

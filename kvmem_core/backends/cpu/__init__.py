@@ -1,1 +1,1 @@
-"""Attention and weight products on Linux CPUs. docs/kernels-cpu.md explains them."""
+"""Attention and weight products on Linux CPUs. docs/internals/kernels-cpu.md explains them."""

@@ -1,1 +1,1 @@
-"""Attention and weight products on NVIDIA GPUs. docs/kernels-cuda.md explains them."""
+"""Attention and weight products on NVIDIA GPUs. docs/internals/kernels-cuda.md explains them."""

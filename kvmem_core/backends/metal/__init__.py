@@ -1,1 +1,1 @@
-"""Fused attention over pages on Apple GPUs. docs/kernels-metal.md explains it."""
+"""Fused attention over pages on Apple GPUs. docs/internals/kernels-metal.md explains it."""

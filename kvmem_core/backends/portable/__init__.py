@@ -1,1 +1,1 @@
-"""Attention over pages in MLX operations, on any device. docs/kernels-portable.md explains it."""
+"""Attention over pages in MLX operations, on any device: docs/internals/kernels-portable.md."""
