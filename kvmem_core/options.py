@@ -30,6 +30,8 @@ class ChatArguments(TypedDict, total=False):
 
     agent: str | None
     namespace: str | None
+    user: str | None
+    cache_salt: str | None
     max_tokens: int | None
     temperature: float | None
     top_p: float | None
@@ -103,6 +105,8 @@ class Options:
 
     agent: Name | None = None
     namespace: Name | None = None
+    user: Name | None = None
+    cache_salt: Name | None = None
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     temperature: Annotated[StrictFloat, *_between(0, 100)] = 0.7
     top_p: _Share = 1.0
