@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.options import check_name
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.wire import is_loopback
 
 _KEY = re.compile(r"[!-~]+")

@@ -12,21 +12,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvmem_core import limits
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import KVMemError
-from kvmem_core.server import (
-    agent_routes,
-    client_routes,
-    embedding_routes,
-    model_routes,
-    status_routes,
-)
 from kvmem_core.server.access import Access
 from kvmem_core.server.caller import Caller, Service
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.answers import as_error
+from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.models import Models
 from kvmem_core.server.protocols.completions import routes as completions
 from kvmem_core.server.protocols.messages import routes as messages
 from kvmem_core.server.protocols.responses import routes as responses
-from kvmem_core.server.responses import as_error
+from kvmem_core.server.routes import agents, embeddings, status
+from kvmem_core.server.routes import engine as engine_routes
+from kvmem_core.server.routes import models as model_routes
 
 log = logging.getLogger("kvmem")
 
@@ -34,11 +30,11 @@ ROUTERS = (
     completions.router,
     responses.router,
     messages.router,
-    embedding_routes.router,
+    embeddings.router,
     model_routes.router,
-    client_routes.router,
-    agent_routes.router,
-    status_routes.router,
+    engine_routes.router,
+    agents.router,
+    status.router,
 )
 
 _ABANDONED = 499  # nginx's status for a caller that left

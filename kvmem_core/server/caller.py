@@ -23,10 +23,10 @@ from kvmem_core.options import Options, check_name
 from kvmem_core.server.access import Access
 from kvmem_core.server.activity import Activity, Failure
 from kvmem_core.server.agents import AllAgents
-from kvmem_core.server.bodies import read_object
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.answers import while_connected
+from kvmem_core.server.http.bodies import read_object
+from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.models import Models
-from kvmem_core.server.responses import while_connected
 from kvmem_core.types import AgentInfo, Chunk, Reply, Stats
 
 

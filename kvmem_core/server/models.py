@@ -13,7 +13,7 @@ from typing import Any
 from kvmem_core.config import Config, format_size
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import EngineClosedError, InvalidRequestError
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.failures import RefusedError
 
 log = logging.getLogger("kvmem")
 

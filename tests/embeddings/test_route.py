@@ -6,7 +6,7 @@ import tiktoken
 from langchain_openai import OpenAIEmbeddings
 
 from kvmem import Embedder, Engine
-from kvmem_core.server import embedding_routes
+from kvmem_core.server.routes import embeddings as embedding_routes
 from tests.server.running import in_thread
 
 TEXTS = ["The kitten naps.", "研究员", "word " * 120]

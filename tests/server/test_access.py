@@ -5,9 +5,10 @@ from click.testing import CliRunner
 import kvmem
 from kvmem import Client
 from kvmem_core.cli import main
-from kvmem_core.server import run, status_routes
+from kvmem_core.server import run
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import ROUTERS
+from kvmem_core.server.routes import status as status_routes
 from tests.server.running import in_thread, serving
 from tests.server.samples import COMPLETIONS, HELLO, metrics
 from tests.tiny import conversation, text

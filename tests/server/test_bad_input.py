@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from kvmem_core.server import bodies
+from kvmem_core.server.http import bodies
 from tests.server.samples import COMPLETIONS, HELLO, ODD_NAMES, WEATHER, json_format
 
 PATHS = [COMPLETIONS, "/v1/engine/chat", "/v1/engine/stream", "/v1/agents/get"]

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from kvmem import Client, ContextLengthError, Engine
 from kvmem_core.engine import scheduler
-from kvmem_core.server import status_routes
+from kvmem_core.server.routes import status as status_routes
 from tests.server import browser as browsing
 from tests.server.browser import act, enter, row, try_every_action
 from tests.server.running import in_process, sent, serving, wait_until

@@ -11,7 +11,7 @@ from langchain_core.utils.json import parse_partial_json
 
 import kvmem
 from kvmem import Engine
-from kvmem_core.server import responses
+from kvmem_core.server.http import answers
 from kvmem_core.server.protocols.parts import Parts
 from kvmem_core.types import Chunk, InvalidToolCall, Reply, ToolCall, ToolCallDelta
 from tests.server.running import sent, wait_until
@@ -59,7 +59,7 @@ def argument_pieces(stream):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_queued_stream_has_its_headers_and_stays_alive(url, http, engine, path, monkeypatch):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(answers, "KEEP_ALIVE_SECONDS", 0.01)
     with sent(url, COMPLETIONS, {"messages": HELLO, **at_least(LONG)}):
         wait_until(lambda: engine.stats().running == 1)
         with http.stream("POST", path, json=calling(path, digits(4))) as response:

@@ -13,17 +13,17 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kvmem_core import wire
 from kvmem_core.errors import EngineClosedError, KVMemError
-from kvmem_core.server import bodies
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import SAFETY_HEADERS
-from kvmem_core.server.failures import RefusedError
-from kvmem_core.server.framing import framing_of
+from kvmem_core.server.http import bodies
+from kvmem_core.server.http.answers import as_error, last_words
+from kvmem_core.server.http.failures import RefusedError
+from kvmem_core.server.http.framing import framing_of
 from kvmem_core.server.protocols.responses.request import ResponseRequest
 from kvmem_core.server.protocols.responses.routes import RECORDS_IN_SCOPE, RECORDS_PATH
 from kvmem_core.server.replicas.affinity import routing_key
 from kvmem_core.server.replicas.merge import FOR_EVERY_REPLICA, merged
 from kvmem_core.server.replicas.relay import Call, Replicas, collect
-from kvmem_core.server.responses import as_error, last_words
 
 MAX_IMPORT_BYTES = 2 << 30  # it passes through memory
 _HEALTH_SECONDS = 10

@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 
 from kvmem_core.errors import EngineClosedError
 from kvmem_core.server.activity import RECENT_TURNS
+from kvmem_core.server.http.answers import as_json
 from kvmem_core.server.replicas.relay import Answer
-from kvmem_core.server.responses import as_json
-from kvmem_core.server.status_routes import METRICS_TYPE, SHOWN_AGENTS
+from kvmem_core.server.routes.status import METRICS_TYPE, SHOWN_AGENTS
 
 Json = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, model_validator
 
-from kvmem_core.server.failures import RefusedError, unsupported
+from kvmem_core.server.http.failures import RefusedError, unsupported
 from kvmem_core.server.protocols.fields import (
     Arguments,
     Body,

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Sequence
 from fastapi import APIRouter, Request, Response
 
 from kvmem_core.server.caller import Caller, Stream, queued
+from kvmem_core.server.http.answers import EventStream, as_json
 from kvmem_core.server.protocols.completions import reply
 from kvmem_core.server.protocols.completions.request import Completion
 from kvmem_core.server.protocols.fields import Json
-from kvmem_core.server.responses import EventStream, as_json
 from kvmem_core.types import Chunk
 
 router = APIRouter(prefix="/v1")

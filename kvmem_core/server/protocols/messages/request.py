@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from kvmem_core.server.failures import RefusedError, unsupported
+from kvmem_core.server.http.failures import RefusedError, unsupported
 from kvmem_core.server.protocols.fields import (
     Arguments,
     Body,

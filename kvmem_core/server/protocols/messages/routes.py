@@ -5,10 +5,10 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from kvmem_core.server.caller import Caller, queued
+from kvmem_core.server.http.answers import EventStream, as_json
 from kvmem_core.server.protocols.fields import Arguments, Json
 from kvmem_core.server.protocols.messages.reply import Writer
 from kvmem_core.server.protocols.messages.request import MessageRequest
-from kvmem_core.server.responses import EventStream, as_json
 
 router = APIRouter(prefix="/v1/messages")
 

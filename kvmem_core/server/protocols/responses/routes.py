@@ -9,14 +9,14 @@ from fastapi import APIRouter, Request, Response
 
 from kvmem_core import wire
 from kvmem_core.errors import KVMemError
-from kvmem_core.server.bodies import read_object
 from kvmem_core.server.caller import Caller, Stream, WithEngines, queued
+from kvmem_core.server.http.answers import EventStream, as_json
+from kvmem_core.server.http.bodies import read_object
 from kvmem_core.server.protocols.fields import Arguments, Fields, Json
 from kvmem_core.server.protocols.responses import stored
 from kvmem_core.server.protocols.responses.items import as_messages
 from kvmem_core.server.protocols.responses.reply import Writer
 from kvmem_core.server.protocols.responses.request import ResponseRequest
-from kvmem_core.server.responses import EventStream, as_json
 from kvmem_core.types import Reply
 from kvmem_core.validation import validate
 

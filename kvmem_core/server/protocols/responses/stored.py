@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.records import Records
 from kvmem_core.errors import StorageError
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.protocols.fields import Json
 
 log = logging.getLogger("kvmem")

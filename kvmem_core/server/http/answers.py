@@ -11,8 +11,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from kvmem_core import wire
 from kvmem_core.errors import KVMemError
-from kvmem_core.server.failures import RefusedError
-from kvmem_core.server.framing import Framing, framing_of
+from kvmem_core.server.http.failures import RefusedError
+from kvmem_core.server.http.framing import Framing, framing_of
 
 T = TypeVar("T")
 

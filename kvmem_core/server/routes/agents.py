@@ -11,10 +11,10 @@ from fastapi.responses import StreamingResponse
 
 from kvmem_core.errors import InvalidRequestError, StorageError
 from kvmem_core.options import check_name, reject_unknown
-from kvmem_core.server import bodies
 from kvmem_core.server.caller import Caller, WithEngines
-from kvmem_core.server.failures import RefusedError
-from kvmem_core.server.responses import as_json
+from kvmem_core.server.http import bodies
+from kvmem_core.server.http.answers import as_json
+from kvmem_core.server.http.failures import RefusedError
 
 router = APIRouter(prefix="/v1/agents")
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, StrictInt, field_validator
 
 from kvmem_core.embeddings import Embedder
 from kvmem_core.server.caller import Caller, queued
-from kvmem_core.server.failures import RefusedError
-from kvmem_core.server.responses import as_json
+from kvmem_core.server.http.answers import as_json
+from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.validation import must_be, validate
 
 router = APIRouter(prefix="/v1")

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from kvmem_core.server.caller import Authenticated
+from kvmem_core.server.http.answers import as_json
 from kvmem_core.server.models import Models
-from kvmem_core.server.responses import as_json
 
 router = APIRouter(prefix="/v1/models")
 

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from kvmem_core.server.caller import Authenticated, Caller, WithEngines, queued
-from kvmem_core.server.responses import EventStream, as_json
+from kvmem_core.server.http.answers import EventStream, as_json
 
 router = APIRouter(prefix="/v1/engine")
 

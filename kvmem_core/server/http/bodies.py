@@ -10,7 +10,7 @@ from fastapi import Request
 
 from kvmem_core import limits
 from kvmem_core.config import format_size
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.failures import RefusedError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_DEPTH = 2 * limits.MAX_JSON_DEPTH  # so that the engine's limit on a schema comes first

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvmem_core import wire
-from kvmem_core.server.failures import RefusedError
+from kvmem_core.server.http.failures import RefusedError
 
 Json = dict[str, Any]
 

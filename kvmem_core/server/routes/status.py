@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import PositiveInt
 
 from kvmem_core.server.caller import Caller, WithEngines
-from kvmem_core.server.responses import as_json
+from kvmem_core.server.http.answers import as_json
 from kvmem_core.types import AgentInfo, Stats
 from kvmem_core.validation import validate
 

@@ -1,0 +1,1 @@
+"""HTTP itself: request bodies, answers, streams and errors. It knows no engine."""
