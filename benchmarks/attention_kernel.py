@@ -17,8 +17,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import GroupKernels, Span
 from kvmem_core.backends.cuda.group import CudaKernels
+from kvmem_core.backends.interface import GroupKernels, Span
 from kvmem_core.backends.metal.attention import FusedAttention
 from kvmem_core.backends.portable.group import FEW_TOKENS, PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec

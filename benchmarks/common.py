@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Messages, Prompts
 from kvmem_core.bench.report import machine, table
 from kvmem_core.cli.common import CPU_MODEL
 from kvmem_core.cli.text import read_text
-from kvmem_core.engine.instruments import Instruments
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 

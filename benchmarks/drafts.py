@@ -19,9 +19,9 @@ from typing import Any
 
 from benchmarks.common import arguments, publish, read_prompts
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Messages, Prompts
 from kvmem_core.bench.report import compared
-from kvmem_core.engine.instruments import Instruments
 
 CROWD = 32
 

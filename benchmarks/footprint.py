@@ -17,9 +17,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from benchmarks import shapes
 from benchmarks.common import arguments, publish
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Prompts
 from kvmem_core.cli.text import read_text
-from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
 IDLE_SECONDS = 3

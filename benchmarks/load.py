@@ -14,9 +14,9 @@ from collections import defaultdict
 
 from benchmarks.common import arguments, never_stop, publish, read_prompts
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments, Steps
 from kvmem_core.bench.prompts import Prompts
 from kvmem_core.bench.report import summary
-from kvmem_core.engine.instruments import Instruments, Steps
 
 SHORT = 64
 Results = dict[str, list[float]]

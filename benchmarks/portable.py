@@ -23,7 +23,7 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
 from benchmarks.common import arguments, publish, read_prompts
 from kvmem_core.backends import select
-from kvmem_core.backends.verdict import decodes
+from kvmem_core.backends.portable.tuning import decodes
 from kvmem_core.bench.contenders import Kvmem, MlxLm
 from kvmem_core.bench.prompts import Prompts
 from kvmem_core.bench.report import summary

@@ -11,9 +11,9 @@ import time
 
 from benchmarks.common import arguments, publish, read_prompts
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Messages
 from kvmem_core.bench.report import summary
-from kvmem_core.engine.instruments import Instruments
 
 AGENTS = 5
 

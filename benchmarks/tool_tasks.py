@@ -22,8 +22,8 @@ from mlx_lm.utils import load_tokenizer
 from benchmarks.tool_tasks_set import TASKS, Task
 from benchmarks.tool_tasks_tools import TOOLS, Json
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.report import table
-from kvmem_core.engine.instruments import Instruments
 from kvmem_core.model.files import locate
 
 SYSTEM = "You are a helpful assistant. Be brief."

@@ -28,10 +28,10 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from benchmarks.common import publish
 from kvmem import Engine
 from kvmem_core.bench.contenders import MlxLm
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Messages, Prompts
 from kvmem_core.bench.speed import in_new_process
 from kvmem_core.cli.text import read_text
-from kvmem_core.engine.instruments import Instruments
 
 CONTENDERS = ("kvmem", "no drafts", "mlx-lm")
 

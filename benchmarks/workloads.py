@@ -19,9 +19,9 @@ from typing import Any
 
 from benchmarks.common import arguments, keep_loaded, never_stop, publish, read_prompts, turn
 from kvmem import Engine
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Prompts
 from kvmem_core.bench.report import summary
-from kvmem_core.engine.instruments import Instruments
 
 os.environ.update(
     CREWAI_DISABLE_TELEMETRY="true",

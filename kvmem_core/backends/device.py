@@ -14,7 +14,7 @@ import psutil
 _FREED_BUFFER_BYTES = 2 << 30
 
 
-class Memory(NamedTuple):
+class UsableMemory(NamedTuple):
     """Bytes for weights and caches together, leaving room for activations and other programs."""
 
     planned: int  # on an otherwise idle machine
@@ -51,16 +51,16 @@ def prepare() -> None:
         mx.set_cache_limit(previous)
 
 
-def usable_memory() -> Memory:
+def usable_memory() -> UsableMemory:
     """Measure the default device's memory."""
     if kind() == "cuda":
         free = int(0.85 * mx.device_info()["free_memory"])
-        return Memory(free, free)
+        return UsableMemory(free, free)
     host = psutil.virtual_memory()
     free = int(0.85 * host.available)
     if kind() == "metal":
-        return Memory(int(0.85 * mx.device_info()["max_recommended_working_set_size"]), free)
+        return UsableMemory(int(0.85 * mx.device_info()["max_recommended_working_set_size"]), free)
     total = host.total
     with contextlib.suppress(OSError, ValueError):  # a container's limit
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return Memory(total // 2, free)
+    return UsableMemory(total // 2, free)

@@ -4,7 +4,7 @@ import pkgutil
 import sys
 
 from kvmem_core.backends import device
-from kvmem_core.backends.backend import Backend, Memo
+from kvmem_core.backends.interface import Backend
 from kvmem_core.errors import InvalidRequestError
 
 
@@ -20,9 +20,9 @@ def backend_name(requested: str | None) -> str:
     return requested or best
 
 
-def select_backend(requested: str | None, memo: Memo) -> Backend:
+def select_backend(requested: str | None) -> Backend:
     """Set MLX up, and import only the backend that will run: Numba, for one, may be absent."""
     name = backend_name(requested)
     device.prepare()
     kind = pkgutil.resolve_name(f"kvmem_core.backends.{name}.backend:{name.title()}Backend")
-    return kind(memo, requested=requested is not None)
+    return kind(requested=requested is not None)

@@ -16,9 +16,9 @@ from mlx_lm.models import cache as caches
 from mlx_lm.sample_utils import make_sampler
 
 from kvmem_core.backends import device
+from kvmem_core.bench.instruments import Instruments
 from kvmem_core.bench.prompts import Messages, Prompts
 from kvmem_core.engine.engine import Engine
-from kvmem_core.engine.instruments import Instruments
 from kvmem_core.errors import KVMemError
 from kvmem_core.model.files import locate
 from kvmem_core.types import Reply

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import to_numpy
+from kvmem_core.backends.interface import to_numpy
 from kvmem_core.cache.keys import Chain, Tokens
 from kvmem_core.cache.sequence import CachedSequence, peak_bytes
 from kvmem_core.cache.spec import PAGE

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
-from kvmem_core.backends.base import Span
+from kvmem_core.backends.interface import Span
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.storage import Allocate, new_rows
 from kvmem_core.engine.plan import Feed

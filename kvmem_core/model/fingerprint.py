@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
 
-from kvmem_core.backends.backend import Memo
+# Looks a value up by key, or computes and keeps it.
+Memo = Callable[[str, Callable[[], str]], str]
 
 _WEIGHTS = ("model*.safetensors", "adapters.safetensors")
 _SETTINGS = (

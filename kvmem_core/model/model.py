@@ -9,14 +9,13 @@ from typing import Any
 import transformers
 from mlx_lm import utils
 
-from kvmem_core.backends.allowance import Share
-from kvmem_core.backends.backend import Memo
+from kvmem_core.backends.memory.allowance import Share
 from kvmem_core.backends.select import select_backend
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError, summary
 from kvmem_core.model.files import locate, sampling_defaults
-from kvmem_core.model.fingerprint import fingerprint
+from kvmem_core.model.fingerprint import Memo, fingerprint
 from kvmem_core.model.layer_map import LayerMap
 from kvmem_core.model.network import Network, Route
 from kvmem_core.model.probe import Probe
@@ -33,7 +32,7 @@ class Model:
 
     def __init__(self, name: str, config: Config, memo: Memo) -> None:
         self.name, self._config, self._memo = name, config, memo
-        self.backend = select_backend(config.kernels, memo)
+        self.backend = select_backend(config.kernels)
         trust = config.trust_remote_code
         self.folder = locate(name, trust_remote_code=trust, revision=config.revision)
         self.sampling_defaults = sampling_defaults(self.folder)

@@ -9,11 +9,17 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
-from kvmem_core.backends.backend import Backend
-from kvmem_core.backends.base import Array, DeviceLogits, Span
-from kvmem_core.backends.pacing import Pacer
-from kvmem_core.backends.recurrence import State, States, StateSpan
-from kvmem_core.backends.states import ArrayStates
+from kvmem_core.backends.interface import (
+    Array,
+    Backend,
+    DeviceLogits,
+    Span,
+    State,
+    States,
+    StateSpan,
+)
+from kvmem_core.backends.shared.pacing import Pacer
+from kvmem_core.backends.shared.states import ArrayStates
 from kvmem_core.cache.keys import Tokens
 from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer
 from kvmem_core.model.recurrent import RaggedCache, Recurrence, StockStates

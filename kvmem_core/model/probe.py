@@ -7,8 +7,8 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
-from kvmem_core.backends.base import Array, Span, to_numpy
-from kvmem_core.backends.trial import Trial
+from kvmem_core.backends.check import AttentionCheck
+from kvmem_core.backends.interface import Array, Span, to_numpy
 from kvmem_core.model.network import Network, Part
 from kvmem_core.model.weights import Weights
 
@@ -50,7 +50,7 @@ class Probe:
         # small fault. So those pages are checked apart from the model.
         for kernels in (kernels for kernels in network.kernels if kernels.spec.bits < 16):
             for batch in _PACKED_BATCHES:
-                trial, kv_heads = Trial(kernels, batch), kernels.spec.kv_heads
+                trial, kv_heads = AttentionCheck(kernels, batch), kernels.spec.kv_heads
                 if network.route.paged_decode:
                     trial.check_attention(max(heads // kv_heads, 1) * kv_heads)
                 if not network.route.paged_prefill:

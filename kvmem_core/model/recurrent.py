@@ -14,10 +14,9 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta, ssm
 from mlx_lm.models.cache import ArraysCache
 
-from kvmem_core.backends.base import Array
-from kvmem_core.backends.rebind import mix_in, rebind
-from kvmem_core.backends.recurrence import Rule, StatePass, StateSpan, is_convolution
-from kvmem_core.backends.states import Held, gather
+from kvmem_core.backends.interface import Array, Rule, StatePass, StateSpan, is_convolution
+from kvmem_core.backends.shared.rebind import mix_in, rebind
+from kvmem_core.backends.shared.states import StateRow, gather
 from kvmem_core.cache.spec import Field
 from kvmem_core.model.layer_map import RecurrentLayer, dtype_name
 
@@ -143,7 +142,9 @@ def attach(module: Any) -> None:
 class StockStates:
     """mlx-lm's own caches for a pass, for recurrent layers that our kernels do not cover."""
 
-    def __init__(self, storage: Any, spans: Sequence[StateSpan], before: dict[int, Held]) -> None:
+    def __init__(
+        self, storage: Any, spans: Sequence[StateSpan], before: dict[int, StateRow]
+    ) -> None:
         self._spans, self._fields, self._caches = spans, storage.fields, list[ArraysCache]()
         held = [before.get(s.slot) or storage.slots[s.slot] for s in spans if not s.fresh]
         self._arrays = gather(held) if held else None
@@ -162,7 +163,7 @@ class StockStates:
             raise TypeError("the model's recurrent state changes its shape or dtype")
         return arrays
 
-    def results(self) -> dict[int, dict[int, Held]]:
+    def results(self) -> dict[int, dict[int, StateRow]]:
         """Return each slot's only new state, under the number of guesses that it rests on."""
         arrays = self.arrays()
-        return {s.slot: {s.guesses: Held(arrays, row)} for row, s in enumerate(self._spans)}
+        return {s.slot: {s.guesses: StateRow(arrays, row)} for row, s in enumerate(self._spans)}

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends import device
-from kvmem_core.backends.base import Array, Choice, DeviceLogits, to_numpy
+from kvmem_core.backends.interface import Array, Choice, DeviceLogits, to_numpy
 from kvmem_core.options import Options
 from kvmem_core.types import TokenLogprob
 

@@ -12,8 +12,8 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models import base
 
-from kvmem_core.backends.base import Array, Pass
-from kvmem_core.backends.pacing import Pacer
+from kvmem_core.backends.interface import Array, Pass
+from kvmem_core.backends.shared.pacing import Pacer
 from kvmem_core.cache.spec import GroupSpec
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from kvmem_core.backends.backend import Backend
-from kvmem_core.backends.rebind import mix_in, rebind
+from kvmem_core.backends.interface import Backend
+from kvmem_core.backends.shared.rebind import mix_in, rebind
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
 from kvmem_core.model import recurrent, seam

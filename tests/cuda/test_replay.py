@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvmem import Engine
-from kvmem_core.backends.cuda.recording import Frame
 from kvmem_core.backends.cuda.replay import program
+from kvmem_core.backends.cuda.replay.recording import Frame
 from kvmem_core.backends.cuda.replay.trace import trace
 from kvmem_core.engine import speculation
 from tests.helpers import check, follow_up, inside, together

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from kvmem import Engine
-from kvmem_core.backends import pacing
 from kvmem_core.backends.portable import group, lone
+from kvmem_core.backends.shared import pacing
 from kvmem_core.model import sampling
 from tests.helpers import KERNELS, check, follow_up, inside, together
 from tests.tiny import ask, conversation, distributions, text

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import Span
+from kvmem_core.backends.interface import Span
 from kvmem_core.backends.portable.group import PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
 

@@ -3,8 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import to_numpy
-from kvmem_core.backends.recurrence import Rule, StateSpan
+from kvmem_core.backends.interface import Rule, StateSpan, to_numpy
 from kvmem_core.cache.spec import Field
 
 CHANNELS, TAPS, HEADS, GROUPS, VALUES, KEYS = 272, 4, 4, 2, 48, 64

@@ -10,9 +10,9 @@ pytest.importorskip("numba")
 if sys.platform != "linux":
     pytest.skip("the CPU kernels are for Linux", allow_module_level=True)
 
-from kvmem_core.backends.base import Span
 from kvmem_core.backends.cpu.group import CpuKernels
 from kvmem_core.backends.cpu.host import HostArray
+from kvmem_core.backends.interface import Span
 from kvmem_core.backends.portable.group import PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
 

@@ -18,7 +18,7 @@ if sys.platform != "linux":
 from kvmem_core.backends.cpu import product, target
 from kvmem_core.backends.cpu.host import HostArray
 from kvmem_core.backends.cpu.layers import accelerate
-from kvmem_core.backends.rebind import rebind
+from kvmem_core.backends.shared.rebind import rebind
 
 TOKENS = mx.array([[3, 99, 14, 15, 92, 65, 35, 0, 79]])
 COMMON = {
@@ -59,7 +59,7 @@ OTHERS = [
 def unrounded_inputs(monkeypatch):
     """The bfloat16 dot product would hide small errors. It has its own test, as an operation."""
     monkeypatch.setattr(target, "BFLOAT_DOT", False)
-    monkeypatch.setattr(product, "plan", product.Plan)  # not one cached from before
+    monkeypatch.setattr(product, "plan", product.ProductPlan)  # not one cached from before
 
 
 def build(name, options, dtype=mx.bfloat16, bits=None, lora=False):

@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from kvmem_core.backends.base import Span
 from kvmem_core.backends.cuda import driver
 from kvmem_core.backends.cuda.group import CudaKernels
+from kvmem_core.backends.interface import Span
 from kvmem_core.backends.portable.group import PortableKernels
 from kvmem_core.cache.spec import PAGE, GroupSpec
 from tests.kernels.cases import CASES, LLAMA, assert_matches_portable, random, run

@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from kvmem_core.backends import verdict
-from kvmem_core.backends.base import Span
-from kvmem_core.backends.portable import lone
+from kvmem_core.backends.check import AttentionCheck
+from kvmem_core.backends.interface import Span
+from kvmem_core.backends.portable import lone, tuning
 from kvmem_core.backends.portable.backend import PortableBackend
 from kvmem_core.backends.portable.dense import DenseAttention
 from kvmem_core.backends.portable.group import METHODS, PortableKernels
 from kvmem_core.backends.portable.pools import Queries
-from kvmem_core.backends.tables import span_tables
-from kvmem_core.backends.trial import Trial
-from kvmem_core.backends.verdict import decodes
+from kvmem_core.backends.portable.tuning import decodes
+from kvmem_core.backends.shared.tables import span_tables
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 
@@ -132,7 +131,7 @@ MIXED = [(130, 1), (60, 20), (0, 1), (200, 70), (187, 8), (64, 1), (0, 64), (300
     ],
 )
 def test_a_mixed_batch_matches_numpy(strategy, spec):
-    trial = Trial(PortableKernels(spec, lambda _: METHODS[strategy]), MIXED)
+    trial = AttentionCheck(PortableKernels(spec, lambda _: METHODS[strategy]), MIXED)
     for sinks in (False, True):
         trial.check_attention(3 * spec.kv_heads, sinks=sinks)
     trial.check_fetch()
@@ -152,7 +151,7 @@ def test_a_gpus_lone_decode_matches_numpy(spec, span):
         assert lone.suits(spec, tables[0])
         return lone.LoneAttention(pools, tables[0])
 
-    trial = Trial(PortableKernels(spec, lambda _: method), [span])
+    trial = AttentionCheck(PortableKernels(spec, lambda _: method), [span])
     for sinks in (False, True):
         trial.check_attention(3 * spec.kv_heads, sinks=sinks)
 
@@ -175,12 +174,12 @@ def test_each_layer_gets_its_own_of_the_pages_that_were_gathered_ahead(monkeypat
 
 def test_one_agent_and_a_batch_each_get_the_method_that_suits_them(monkeypatch, tmp_path):
     seconds = {METHODS["dequantize"]: [1.0, 2.8], METHODS["grouped"]: [2.0, 3.0]}
-    candidates = verdict.Candidates({name: METHODS[name] for name in ("dequantize", "grouped")})
-    monkeypatch.setattr(verdict, "folder", lambda: tmp_path)
-    monkeypatch.setattr(verdict, "_check", lambda *_: None)
-    monkeypatch.setattr(verdict, "time_decode", lambda s, f, method, n: seconds[method][len(n) > 1])
+    candidates = tuning.Candidates({name: METHODS[name] for name in ("dequantize", "grouped")})
+    monkeypatch.setattr(tuning, "folder", lambda: tmp_path)
+    monkeypatch.setattr(tuning, "_check", lambda *_: None)
+    monkeypatch.setattr(tuning, "time_decode", lambda s, f, method, n: seconds[method][len(n) > 1])
     monkeypatch.setattr(PortableBackend, "candidates", lambda *_: candidates)
-    kernels = PortableBackend(None).kernels(spec := GroupSpec(1, 1, 16, 16, "bfloat16", 4))
+    kernels = PortableBackend().kernels(spec := GroupSpec(1, 1, 16, 16, "bfloat16", 4))
     method = kernels.choose(form := Queries(1, mx.bfloat16))
     tables = span_tables(spec, decodes(kernels, [130, 200]))
     assert isinstance(method(kernels, tables[:1], form), DenseAttention)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvmem_core.backends.states import ArrayStates
+from kvmem_core.backends.shared.states import ArrayStates
 from tests.helpers import KERNELS, ROUNDING
 from tests.kernels.recurrent_cases import assert_matches_numpy
 

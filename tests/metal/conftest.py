@@ -3,15 +3,16 @@ import functools
 import mlx.core as mx
 import pytest
 
-from kvmem_core.backends import select, verdict
+from kvmem_core.backends import select
 from kvmem_core.backends.metal import attention
+from kvmem_core.backends.portable import tuning
 from tests.metal import emulator, on_cuda
 
 
 @pytest.fixture
 def metal(request, monkeypatch, tmp_path):
     """Lets the metal backend run: on a Mac's GPU, else on an NVIDIA one, else in the emulator."""
-    monkeypatch.setattr(verdict, "folder", lambda: tmp_path / "verdicts")
+    monkeypatch.setattr(tuning, "folder", lambda: tmp_path / "verdicts")
     if mx.metal.is_available():
         return
     stand_in = on_cuda.metal_kernel

@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from kvmem_core.backends.base import Span
+from kvmem_core.backends.check import AttentionCheck
+from kvmem_core.backends.interface import Span
 from kvmem_core.backends.metal import attention
 from kvmem_core.backends.portable.group import PortableKernels
-from kvmem_core.backends.trial import Trial
 from kvmem_core.cache.spec import PAGE, GroupSpec
 from tests.kernels.cases import CASES, LLAMA, PASSES, assert_matches_portable, run
 from tests.metal.checker import KernelError
@@ -53,7 +53,7 @@ def test_ragged_passes_match_the_portable_kernels(metal, case):
     ],
 )
 def test_no_access_is_out_of_bounds_or_races(sanitized, spec, heads, dtype):
-    Trial(fused(spec, most_rows=4), RAGGED).check_attention(heads, dtype, sinks=True)
+    AttentionCheck(fused(spec, most_rows=4), RAGGED).check_attention(heads, dtype, sinks=True)
 
 
 def test_decodes_share_a_pass_with_chunks(metal):
@@ -62,7 +62,7 @@ def test_decodes_share_a_pass_with_chunks(metal):
 
 def test_a_long_context_is_split_into_runs_of_several_pages(metal, monkeypatch):
     monkeypatch.setattr(attention, "_BUSY_SIMDGROUPS", 8)
-    Trial(fused(SMALL), [(2900, 1), (70, 1)]).check_attention(2)
+    AttentionCheck(fused(SMALL), [(2900, 1), (70, 1)]).check_attention(2)
 
 
 def test_results_do_not_depend_on_slots(metal):
@@ -86,7 +86,7 @@ def test_results_do_not_depend_on_slots(metal):
 def test_the_emulator_finds_faults_planted_in_our_kernel(sanitized, plant, old, new, found):
     plant(old, new)
     with pytest.raises(KernelError, match=found):
-        Trial(fused(SMALL), RAGGED).check_attention(2)
+        AttentionCheck(fused(SMALL), RAGGED).check_attention(2)
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_the_emulator_finds_faults_planted_in_our_kernel(sanitized, plant, old, 
 def test_offsets_do_not_overflow_in_pools_above_4_gib(metal):
     """The same pages give the same bits from the bottom of the pools and from their top."""
     kernels = fused(replace(LLAMA, layers=1))
-    Trial(kernels, [(4 * PAGE + 9, 1)]).check_attention(32)
+    AttentionCheck(kernels, [(4 * PAGE + 9, 1)]).check_attention(32)
     step = kernels.begin([Span(0, 2 * PAGE, ~np.arange(2, dtype=np.int32))])
     step.append(0, *mx.random.normal((2, 2 * PAGE, 8, 128)))
     kernels.seal([1], [0])

@@ -8,9 +8,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from kvmem_core.backends.base import to_numpy
+from kvmem_core.backends.interface import to_numpy
 from kvmem_core.backends.metal import attention
-from kvmem_core.backends.verdict import decodes
+from kvmem_core.backends.portable.tuning import decodes
 from tests.kernels.cases import LLAMA
 from tests.metal import emulator, on_cuda
 from tests.metal.checker import KERNELS, KernelError, check, generated_source

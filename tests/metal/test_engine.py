@@ -10,8 +10,8 @@ import mlx.core as mx
 import pytest
 
 from kvmem import Engine
-from kvmem_core.backends import verdict
 from kvmem_core.backends.metal import attention
+from kvmem_core.backends.portable import tuning
 from kvmem_core.backends.portable.group import METHODS
 from tests.helpers import ROOT, follow_up, inside, together
 from tests.tiny import ask, conversation, text
@@ -30,7 +30,7 @@ def speed(metal, monkeypatch):
         kind = "portable" if method in METHODS.values() else "fused"
         return seconds[kind][len(lengths) > 1]
 
-    monkeypatch.setattr(verdict, "time_decode", timed)
+    monkeypatch.setattr(tuning, "time_decode", timed)
     return seconds
 
 
@@ -110,12 +110,12 @@ def test_a_verdict_lasts_until_the_machine_or_the_kernel_changes(start, speed, m
     first, fused = start()
     speed["fused"] = [3.0, 3.0]
     assert fused and start() == (first, True)
-    monkeypatch.setattr(verdict, "_check", lambda *_: None)
+    monkeypatch.setattr(tuning, "_check", lambda *_: None)
     files = {first.file}
     changed = attention.sources()._replace(merge=attention.sources().merge + "\n")
     for owner, name, value in [
-        (verdict.device, "chip", lambda: "Apple M9"),
-        (verdict.platform, "platform", lambda: "macOS-99"),
+        (tuning.device, "chip", lambda: "Apple M9"),
+        (tuning.platform, "platform", lambda: "macOS-99"),
         (mx, "__version__", "9"),
         (attention, "sources", lambda: changed),
     ]:
@@ -127,30 +127,30 @@ def test_a_verdict_lasts_until_the_machine_or_the_kernel_changes(start, speed, m
 
 @pytest.mark.slow
 def test_a_damaged_or_unwritable_record_costs_only_the_trial(start, monkeypatch):
-    monkeypatch.setattr(verdict, "_check", lambda *_: None)
+    monkeypatch.setattr(tuning, "_check", lambda *_: None)
     found, _ = start()
     with open(found.file, "wb") as file:
         file.write(b'{"choice": \xff')
     assert start() == (found, True)
-    shutil.rmtree(verdict.folder())
-    verdict.folder().write_text("a file in the folder's place")
+    shutil.rmtree(tuning.folder())
+    tuning.folder().write_text("a file in the folder's place")
     assert start()[1]
 
 
 TRIAL = """
 import os, pathlib, sys, threading
 import mlx.core as mx
-from kvmem_core.backends import verdict
+from kvmem_core.backends.portable import tuning
 from kvmem_core.backends.portable.group import METHODS, GroupSpec, Queries
 
-verdict.folder = lambda: pathlib.Path(sys.argv[1])
+tuning.folder = lambda: pathlib.Path(sys.argv[1])
 begun = threading.Event()
 ends = {"dies": lambda *_: os._exit(9), "hangs": lambda *_: (begun.set(), threading.Event().wait())}
-candidates = verdict.Candidates({}, {"metal": ends.get(sys.argv[2], METHODS["dequantize"])})
+candidates = tuning.Candidates({}, {"metal": ends.get(sys.argv[2], METHODS["dequantize"])})
 shape = GroupSpec(1, 1, 16, 16, "bfloat16", 4), Queries(1, mx.bfloat16)
 
 def decide():
-    print(verdict.decide(*shape, candidates, insist=False).problem, flush=True)
+    print(tuning.decide(*shape, candidates, insist=False).problem, flush=True)
     begun.set()
 
 threading.Thread(target=decide, daemon=True).start()

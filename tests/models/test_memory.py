@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 from kvmem import Engine
-from kvmem_core.backends import allowance, device, wiring
-from kvmem_core.backends.allowance import Share
-from kvmem_core.backends.base import Span
-from kvmem_core.backends.device import Memory
+from kvmem_core.backends import device
+from kvmem_core.backends.device import UsableMemory
+from kvmem_core.backends.interface import Span
+from kvmem_core.backends.memory import allowance, wiring
+from kvmem_core.backends.memory.allowance import Share
 from kvmem_core.config import Config
 from kvmem_core.model.model import Model
 from kvmem_core.model.network import Part
@@ -35,7 +36,7 @@ class Weights:
 def alone(monkeypatch):
     """No other test's engine counts, and the machine has 20 GiB to plan on."""
     monkeypatch.setattr(allowance, "_shares", ())
-    monkeypatch.setattr(device, "usable_memory", lambda: Memory(20 * GIB, 20 * GIB))
+    monkeypatch.setattr(device, "usable_memory", lambda: UsableMemory(20 * GIB, 20 * GIB))
 
 
 def weights_of(engine):
@@ -43,11 +44,11 @@ def weights_of(engine):
 
 
 def test_default_budgets_divide_what_the_weights_and_fixed_budgets_leave(alone):
-    memory, small, large = Memory(20 * GIB, 30 * GIB), Weights(2), Weights(6)
+    memory, small, large = UsableMemory(20 * GIB, 30 * GIB), Weights(2), Weights(6)
     first, woken = Share(memory, small, None), []
     first.on_change = lambda: woken.append(first.budget)
     assert first.budget == 18 * GIB
-    twin = Share(Memory(1, 1), small, None)  # measured with the first in memory, so ignored
+    twin = Share(UsableMemory(1, 1), small, None)  # measured with the first in memory, so ignored
     fixed = Share(memory, large, 4 * GIB)
     assert (twin.budget, fixed.budget) == (4 * GIB, 4 * GIB)
     first.held = lambda: 7 * GIB
@@ -59,7 +60,7 @@ def test_default_budgets_divide_what_the_weights_and_fixed_budgets_leave(alone):
 
 @pytest.mark.parametrize("free, budget", [(30, 16), (12, 8), (3, 4)])
 def test_the_default_budget_heeds_free_memory_down_to_a_quarter(alone, free, budget):
-    assert Share(Memory(20 * GIB, free * GIB), Weights(4), None).budget == budget * GIB
+    assert Share(UsableMemory(20 * GIB, free * GIB), Weights(4), None).budget == budget * GIB
 
 
 def test_two_engines_plan_on_one_allowance(alone, tiny):
@@ -126,9 +127,11 @@ def test_only_live_weights_are_wired_and_within_the_working_set(limits):
 
 @pytest.mark.parametrize("wired", [True, False])
 def test_the_option_decides_whether_a_mac_wires(tiny, limits, monkeypatch, wired):
-    monkeypatch.setattr("kvmem_core.backends.backend.device", SimpleNamespace(**vars(device)))
-    monkeypatch.setattr("kvmem_core.backends.backend.device.kind", lambda: "metal")
-    with Engine(tiny(seed=7), disk_budget=0, wire_weights=wired) as engine:
+    mac = SimpleNamespace(kind=lambda: "metal")
+    monkeypatch.setattr("kvmem_core.backends.portable.backend.device", mac)
+    with Engine(
+        tiny(seed=7), disk_budget=0, kv_bits=16, kernels="portable", wire_weights=wired
+    ) as engine:
         size = weights_of(engine).nbytes
         assert limits[-1] == pytest.approx(size * wired, rel=0.02)
     gc.collect()

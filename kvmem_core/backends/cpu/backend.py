@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvmem_core.backends.backend import Backend, Switch
 from kvmem_core.backends.cpu.group import CpuKernels
 from kvmem_core.backends.cpu.layers import accelerate
-from kvmem_core.backends.cpu.replay import TapeReplayer
+from kvmem_core.backends.cpu.replay.replayer import TapeReplayer
 from kvmem_core.backends.cpu.states import CpuStates
-from kvmem_core.backends.weights import left_to_mlx
+from kvmem_core.backends.interface import Backend, Switch
+from kvmem_core.backends.shared.weights import left_to_mlx
 from kvmem_core.cache.spec import Field, GroupSpec
 
 
@@ -17,6 +17,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     shortcuts = "any recurrent layers, and the operations between products"
+    prefill_chunk = 256
     replays = True
     absorbs_chunks = True  # a chunk is too short to repay expanding the whole context
 

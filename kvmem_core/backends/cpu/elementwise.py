@@ -5,11 +5,10 @@ import math
 
 import numpy as np
 
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu.emit import LANES
 from kvmem_core.backends.cpu.host import Floats, blank, like, to_floats
 from kvmem_core.backends.cpu.jit import Kernel
-from kvmem_core.backends.cpu.symbols import Given, Variable
+from kvmem_core.backends.cpu.replay.symbols import Given, Variable
 from kvmem_core.backends.cpu.threads import launch
 from kvmem_core.backends.cpu.vectors import (
     FLOAT32,
@@ -24,6 +23,7 @@ from kvmem_core.backends.cpu.vectors import (
     total,
     write,
 )
+from kvmem_core.backends.interface import Array
 
 _BLOCK = 8192  # values in a task
 _GELU = 2 * math.sqrt(2 / math.pi)

@@ -16,10 +16,10 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models import activations, base, gated_delta, gemma3_text
 
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu import elementwise
 from kvmem_core.backends.cpu.host import HostArray, to_mlx
-from kvmem_core.backends.cpu.symbols import Symbol
+from kvmem_core.backends.cpu.replay.symbols import Symbol
+from kvmem_core.backends.interface import Array
 
 Function = Callable[..., Any]
 

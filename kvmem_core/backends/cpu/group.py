@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.base import Array, Span
 from kvmem_core.backends.cpu import flash, formats, pages, tiles
 from kvmem_core.backends.cpu.host import (
     FLOAT32,
@@ -21,9 +20,10 @@ from kvmem_core.backends.cpu.host import (
     to_mlx,
 )
 from kvmem_core.backends.cpu.memory import HostStorage
-from kvmem_core.backends.cpu.symbols import Given, Variable
+from kvmem_core.backends.cpu.replay.symbols import Given, Variable
 from kvmem_core.backends.cpu.threads import THREADS, launch
 from kvmem_core.backends.cpu.vectors import DTYPES
+from kvmem_core.backends.interface import Array, Span
 from kvmem_core.cache.spec import ITEM_BYTES, PAGE, GroupSpec
 
 BLOCK_ROWS = 192  # queries that share one decoding of a page

@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.base import Array
-from kvmem_core.backends.cpu.symbols import Symbol
+from kvmem_core.backends.cpu.replay.symbols import Symbol
+from kvmem_core.backends.interface import Array
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]

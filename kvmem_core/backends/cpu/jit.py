@@ -113,6 +113,6 @@ def _copy(function: Function, variant: str, names: dict[str, Any]) -> Function:
 @functools.cache
 def _build() -> str:
     digest = hashlib.sha256(f"{config.CPU_NAME} {target.FEATURES}".encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:10]

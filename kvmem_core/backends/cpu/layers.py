@@ -9,16 +9,15 @@ import numpy as np
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from kvmem_core.backends.backend import Switch
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu.host import HostArray, to_floats, to_mlx
 from kvmem_core.backends.cpu.matrix import Matrix
 from kvmem_core.backends.cpu.memory import Arena, release_freed
 from kvmem_core.backends.cpu.modules import adapt
+from kvmem_core.backends.cpu.replay.symbols import Given
 from kvmem_core.backends.cpu.stack import Routing, Stack
-from kvmem_core.backends.cpu.symbols import Given
-from kvmem_core.backends.rebind import mix_in
-from kvmem_core.backends.weights import expert_layers
+from kvmem_core.backends.interface import Array, Switch
+from kvmem_core.backends.shared.rebind import mix_in
+from kvmem_core.backends.shared.weights import expert_layers
 
 _MOVED = ("weight", "scales", "biases")
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)

@@ -10,12 +10,12 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu import product
 from kvmem_core.backends.cpu.formats import FLOAT4, PANEL, Dense, Grouped, Microscaled
 from kvmem_core.backends.cpu.host import HostArray, blank, to_floats
 from kvmem_core.backends.cpu.memory import Arena
-from kvmem_core.backends.cpu.symbols import Symbol
+from kvmem_core.backends.cpu.replay.symbols import Symbol
+from kvmem_core.backends.interface import Array
 
 Words = NDArray[np.unsignedinteger]
 
@@ -54,7 +54,7 @@ class Matrix:
             form = Microscaled()
         group = 2 if scales is None else self.inputs // groups
         self.shape = product.Shape(form, self.inputs, panels, self.nbytes // panels, group)
-        self._plan: product.Plan | None = None
+        self._plan: product.ProductPlan | None = None
 
     def __call__(self, x: Array) -> HostArray:
         """`x @ weights.T`."""

@@ -6,12 +6,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from kvmem_core.backends.backend import Switch
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu import elementwise
 from kvmem_core.backends.cpu.functions import replacements
 from kvmem_core.backends.cpu.host import HostArray, to_floats, to_mlx
-from kvmem_core.backends.rebind import mix_in, rebind
+from kvmem_core.backends.interface import Array, Switch
+from kvmem_core.backends.shared.rebind import mix_in, rebind
 
 _MAX_ROUTER = 1 << 22  # weights, of which there is a second copy
 

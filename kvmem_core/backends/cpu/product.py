@@ -86,7 +86,7 @@ def _narrow(index: int, thread: int, x: int, size: int, out: int) -> None:
         write(out, i, size, BFLOAT16, read(x, i, size, FLOAT32))
 
 
-class Plan:
+class ProductPlan:
     """The product of one number of rows with any matrix of one shape."""
 
     def __init__(self, shape: Shape, rows: int) -> None:
@@ -137,7 +137,7 @@ class Plan:
         launch(_multiply, tasks, cost, self._method, weights, inputs, out, memory)
 
 
-plan = functools.lru_cache(maxsize=256)(Plan)
+plan = functools.lru_cache(maxsize=256)(ProductPlan)
 
 
 def _share(total: int, most: int, unit: int) -> int:

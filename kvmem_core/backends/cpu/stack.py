@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cpu import product
 from kvmem_core.backends.cpu.formats import PANEL
 from kvmem_core.backends.cpu.host import FLOAT32, HostArray, to_floats
 from kvmem_core.backends.cpu.matrix import Matrix
+from kvmem_core.backends.interface import Array
 
 # Matrices that get the same number of rows, and so share a launch.
 Run = tuple[int, NDArray[np.intp]]

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import Array
-from kvmem_core.backends.buffers import BufferStates, Lease
 from kvmem_core.backends.cpu.emit import LANES
 from kvmem_core.backends.cpu.host import blank, like, to_floats
 from kvmem_core.backends.cpu.jit import Kernel, record
 from kvmem_core.backends.cpu.memory import mapped
-from kvmem_core.backends.cpu.symbols import Given
+from kvmem_core.backends.cpu.replay.symbols import Given
 from kvmem_core.backends.cpu.threads import launch
 from kvmem_core.backends.cpu.vectors import fma, get_float, load, put_float, splat, store, total
 from kvmem_core.backends.cpu.vectors import real as from_word
-from kvmem_core.backends.recurrence import Rule, StateSpan, filter_table
+from kvmem_core.backends.interface import Array, Rule, StateSpan, filter_table
+from kvmem_core.backends.shared.buffers import BufferStates, Lease
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 

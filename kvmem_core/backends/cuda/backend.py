@@ -4,14 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
-
-from kvmem_core.backends.backend import Backend, Switch
 from kvmem_core.backends.cuda import driver, layers, pinned
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.states import CudaStates
-from kvmem_core.backends.weights import left_to_mlx
+from kvmem_core.backends.interface import Backend, Switch
+from kvmem_core.backends.shared.weights import left_to_mlx
 from kvmem_core.cache.spec import Field, GroupSpec
 from kvmem_core.cache.storage import Allocate
 
@@ -21,6 +19,7 @@ log = logging.getLogger("kvmem")
 class CudaBackend(Backend):
     name = "cuda"
     shortcuts = "weight products, and any experts or recurrent layers"
+    prefill_chunk = 2048
     lookahead = starts_early = replays = True
     spare_share = 1 / 256  # a resize takes as long as ten steps
 
@@ -32,8 +31,11 @@ class CudaBackend(Backend):
 
     def adopt(self, module: Any) -> Switch:
         switch = layers.accelerate(module, driver.current_device())
-        if shapes := layers.leaves_quantized_weights(module):
-            self.memo(f"first start {mx.__version__} {sorted(shapes)}", _explain_first_start)
+        if layers.leaves_quantized_weights(module):
+            log.warning(
+                "kvmem has no kernel for some of these quantized weights. MLX compiles its own on "
+                "first use, which takes over a minute for each shape, and keeps them for later."
+            )
         return switch
 
     def has_shortcuts(self, mixed: bool) -> bool:
@@ -47,11 +49,3 @@ class CudaBackend(Backend):
 
     def slow_weights(self, module: Any) -> list[str]:
         return left_to_mlx(module, "_ours")
-
-
-def _explain_first_start() -> str:
-    log.warning(
-        "MLX compiles its kernels for these quantized weights on first use, over a minute for "
-        "each shape. They are kept, so later starts are quick."
-    )
-    return "explained"

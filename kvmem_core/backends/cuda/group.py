@@ -7,14 +7,14 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import Span
 from kvmem_core.backends.cuda import driver, paged, prefill
-from kvmem_core.backends.cuda.chain import TOKEN_SHAPE, Chain
 from kvmem_core.backends.cuda.jit import Kernel, page_constants
-from kvmem_core.backends.cuda.recorded import RecordedPass
-from kvmem_core.backends.cuda.recording import Recorder
+from kvmem_core.backends.cuda.ordering import TOKEN_SHAPE, LaunchOrder
+from kvmem_core.backends.cuda.replay.attention import RecordedPass
+from kvmem_core.backends.cuda.replay.recording import Recorder
 from kvmem_core.backends.cuda.storage import DeviceStorage, jobs
-from kvmem_core.backends.tables import SpanTable, span_tables
+from kvmem_core.backends.interface import Span
+from kvmem_core.backends.shared.tables import SpanTable, span_tables
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 
@@ -35,7 +35,7 @@ class CudaKernels:
         self.spec = spec
         self.dtype = getattr(mx, spec.dtype)
         self.device = device or driver.current_device()
-        self.chain = Chain()
+        self.chain = LaunchOrder()
         self.exact = DeviceStorage(self.device, self.chain, spec.layers, spec.exact_bytes)
         self.packed = DeviceStorage(self.device, self.chain, spec.layers, spec.packed_bytes)
         self.unused = mx.zeros(TOKEN_SHAPE)  # stands in for an operand that a kernel will not read

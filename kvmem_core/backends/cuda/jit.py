@@ -8,9 +8,9 @@ from importlib import resources
 
 import mlx.core as mx
 
-from kvmem_core.backends.compiled import traced
 from kvmem_core.backends.cuda import nvrtc
 from kvmem_core.backends.cuda.driver import Device
+from kvmem_core.backends.shared.compiled import traced
 from kvmem_core.cache.spec import GroupSpec
 
 Constants = Mapping[str, int | mx.Dtype]

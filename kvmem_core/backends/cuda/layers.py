@@ -11,13 +11,13 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from kvmem_core.backends.backend import Switch
-from kvmem_core.backends.cuda import recording
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.experts import MAX_EXPERTS, ExpertProducts, Routing, route
 from kvmem_core.backends.cuda.linear import MAX_TOKENS, Format, Products
-from kvmem_core.backends.rebind import mix_in
-from kvmem_core.backends.weights import expert_layers
+from kvmem_core.backends.cuda.replay import recording
+from kvmem_core.backends.interface import Switch
+from kvmem_core.backends.shared.rebind import mix_in
+from kvmem_core.backends.shared.weights import expert_layers
 
 # Layers of one module with these names usually get the same input.
 _SIBLINGS = [

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from kvmem_core.backends.cuda import recording
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Constants, Kernel, Launch
-from kvmem_core.backends.cuda.recording import Command, Frame
+from kvmem_core.backends.cuda.replay import recording
+from kvmem_core.backends.cuda.replay.recording import Command, Frame
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel, Launch, page_constants
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _ROWS = 16
@@ -34,7 +34,7 @@ class _Cuts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class BlockPlan:
     inputs: tuple[mx.array, ...]  # the table, the scratch and the counters
     size: tuple[int, int]  # its blocks, and the length of its table
 
@@ -103,9 +103,9 @@ class PagedAttention:
         self._reserve(self._wave)
         self.launch = lru_cache(maxsize=32)(partial(_launch, self.kernel, spec, group))
 
-    def plan(self, tables: Sequence[SpanTable]) -> Plan:
+    def plan(self, tables: Sequence[SpanTable]) -> BlockPlan:
         table, blocks = self.table(tables)
-        return Plan((mx.array(table), *self.workspace), (blocks, len(table)))
+        return BlockPlan((mx.array(table), *self.workspace), (blocks, len(table)))
 
     def table(self, tables: Sequence[SpanTable], padded: bool = False) -> tuple[np.ndarray, int]:
         """Return the kernel's table, and its blocks. With `padded` there are few such numbers."""

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from kvmem_core.backends.cuda.chain import Chain
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel, page_constants
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.cuda.ordering import LaunchOrder
+from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _ROWS = 128
@@ -55,7 +55,7 @@ class PrefillAttention:
 
     def attend(
         self,
-        chain: Chain,
+        chain: LaunchOrder,
         table: SpanTable,
         pools: Sequence[mx.array],
         tiles: mx.array,

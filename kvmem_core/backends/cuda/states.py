@@ -7,13 +7,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.buffers import BufferStates, Lease
-from kvmem_core.backends.cuda.chain import Chain
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.recording import Command, Frame, Recorder
+from kvmem_core.backends.cuda.ordering import LaunchOrder
+from kvmem_core.backends.cuda.replay.recording import Command, Frame, Recorder
 from kvmem_core.backends.cuda.storage import DeviceStorage
-from kvmem_core.backends.recurrence import Rule, StateSpan, filter_table, is_convolution
+from kvmem_core.backends.interface import Rule, StateSpan, filter_table, is_convolution
+from kvmem_core.backends.shared.buffers import BufferStates, Lease
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
@@ -27,7 +27,7 @@ def _kernel(device: Device, file: str, threads: int, **constants: int | mx.Dtype
 
 
 class _Memory:
-    def __init__(self, device: Device, chain: Chain, size: int) -> None:
+    def __init__(self, device: Device, chain: LaunchOrder, size: int) -> None:
         self._size, self._pieces = size, range(-(-size // _PIECE_BYTES))
         self._storage = DeviceStorage(device, chain, 1, _PIECE_BYTES)
         self._storage.resize(len(self._pieces))
@@ -55,7 +55,7 @@ class CudaStates(BufferStates[_Memory]):
         if not all(map(_fits, fields)):
             raise TypeError("the CUDA kernels do not cover the shape of this recurrent state")
         super().__init__(fields)
-        self.device, self.chain = device, Chain()
+        self.device, self.chain = device, LaunchOrder()
         self.constants: dict[int, mx.array] = {}  # of each field's layer, in the kernels' layout
 
     def allocate(self) -> _Memory:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvmem_core.backends.cuda import driver, pinned
-from kvmem_core.backends.cuda.chain import Chain
 from kvmem_core.backends.cuda.jit import Kernel
+from kvmem_core.backends.cuda.ordering import LaunchOrder
 from kvmem_core.cache.storage import Rows
 
 Addresses = NDArray[np.int64]
@@ -58,7 +58,9 @@ def locate(device: driver.Device, arrays: Sequence[mx.array]) -> list[int]:
 
 
 class DeviceStorage:
-    def __init__(self, device: driver.Device, chain: Chain, layers: int, row_bytes: int) -> None:
+    def __init__(
+        self, device: driver.Device, chain: LaunchOrder, layers: int, row_bytes: int
+    ) -> None:
         self.row_bytes = row_bytes
         self._device, self._chain, self._mover = device, chain, _kernel(device, "move", 256)
         self._layer_bytes = row_bytes // layers

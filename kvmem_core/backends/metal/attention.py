@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends.portable.pools import Pools, Queries
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _SIMDS = 4  # 128 threads, which every Apple GPU allows at any use of registers

@@ -5,7 +5,7 @@ import functools
 from kvmem_core.backends.metal import attention
 from kvmem_core.backends.portable.backend import PortableBackend
 from kvmem_core.backends.portable.pools import Method, Queries
-from kvmem_core.backends.verdict import Candidates
+from kvmem_core.backends.portable.tuning import Candidates
 from kvmem_core.cache.spec import GroupSpec
 
 

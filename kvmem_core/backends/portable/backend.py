@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 from kvmem_core.backends import device
-from kvmem_core.backends.backend import Backend, Memo
-from kvmem_core.backends.base import Verdict
+from kvmem_core.backends.interface import Backend, Verdict
+from kvmem_core.backends.memory import wiring
+from kvmem_core.backends.memory.allowance import Resident
 from kvmem_core.backends.portable.group import METHODS, PortableKernels
 from kvmem_core.backends.portable.pools import Method, Queries
-from kvmem_core.backends.verdict import Candidates, decide
-from kvmem_core.cache.spec import GroupSpec
+from kvmem_core.backends.portable.tuning import Candidates, decide
+from kvmem_core.backends.shared.states import ArrayStates
+from kvmem_core.cache.spec import Field, GroupSpec
+
+_PREFILL_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}
 
 
 class PortableBackend(Backend):
@@ -17,13 +22,21 @@ class PortableBackend(Backend):
     takes_rows = True  # since each reshape costs the host as much as a small launch
     overlaps_passes = False  # the second would copy the pool that the first has yet to read
 
-    def __init__(self, memo: Memo, requested: bool = False) -> None:
-        super().__init__(memo, requested)
+    def __init__(self, requested: bool = False) -> None:
+        super().__init__(requested)
+        self.prefill_chunk = _PREFILL_CHUNKS[device.kind()]
         self.lookahead = self.starts_early = device.kind() != "cpu"
         self._verdicts: dict[tuple[GroupSpec, Queries], Verdict] = {}
 
     def kernels(self, spec: GroupSpec) -> PortableKernels:
         return PortableKernels(spec, functools.partial(self._choose, spec))
+
+    def states(self, fields: Sequence[Field]) -> ArrayStates:
+        return ArrayStates(fields)
+
+    def wire(self, weights: Resident) -> None:
+        if device.kind() == "metal":
+            wiring.wire(weights)
 
     def candidates(self, spec: GroupSpec, form: Queries) -> Candidates:
         """List the ways to decode that are worth a trial here."""

@@ -12,10 +12,10 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends import device
-from kvmem_core.backends.compiled import compiled
 from kvmem_core.backends.portable.arrays import Place
 from kvmem_core.backends.portable.pools import Pools, Queries
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.shared.compiled import compiled
+from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 # How packed pages are read: by dequantizing the layer, or in place with `gather_qmm`, where the

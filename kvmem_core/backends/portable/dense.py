@@ -5,7 +5,7 @@ import numpy as np
 
 from kvmem_core.backends.portable import codec
 from kvmem_core.backends.portable.pools import Pools
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.shared.tables import SpanTable
 
 
 class DenseAttention:

@@ -8,12 +8,12 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends import device
-from kvmem_core.backends.base import Span
+from kvmem_core.backends.interface import Span
 from kvmem_core.backends.portable import lone
 from kvmem_core.backends.portable.batched import BatchedAttention
 from kvmem_core.backends.portable.dense import DenseAttention
 from kvmem_core.backends.portable.pools import Attention, Method, Pools, Queries
-from kvmem_core.backends.tables import SpanTable, span_tables
+from kvmem_core.backends.shared.tables import SpanTable, span_tables
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 FEW_TOKENS = 8  # a decode, with its drafts

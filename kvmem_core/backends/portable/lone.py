@@ -7,9 +7,9 @@ attention, and takes the exact pages in on its way. Another does the values.
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.compiled import compiled
 from kvmem_core.backends.portable.pools import Pools
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.shared.compiled import compiled
+from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _MOST_EXACT = 2  # the first page and the open one. Each other count would be compiled anew.

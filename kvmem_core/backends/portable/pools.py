@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from kvmem_core.backends.portable import codec
 from kvmem_core.backends.portable.arrays import ArrayStorage
-from kvmem_core.backends.tables import SpanTable
+from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import GroupSpec
 
 _PACKED_SLABS = 4  # a resize then holds about a ninth of the pool twice

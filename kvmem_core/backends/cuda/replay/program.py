@@ -10,8 +10,8 @@ import mlx.core as mx
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel
 from kvmem_core.backends.cuda.linear import MAX_TOKENS
-from kvmem_core.backends.cuda.recording import ROWS, Command, Frame
 from kvmem_core.backends.cuda.replay.fuse import RESHAPES, THREADS, VIEWS, fuse
+from kvmem_core.backends.cuda.replay.recording import ROWS, Command, Frame
 from kvmem_core.backends.cuda.replay.trace import Node, Step, Trace
 from kvmem_core.backends.cuda.storage import locate
 from kvmem_core.backends.cuda.stream import RawLaunch

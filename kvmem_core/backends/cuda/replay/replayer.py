@@ -6,16 +6,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.backend import Run
-from kvmem_core.backends.base import Array
 from kvmem_core.backends.cuda import stream
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.linear import MAX_TOKENS
-from kvmem_core.backends.cuda.recording import Frame, Recorder
 from kvmem_core.backends.cuda.replay.program import Program
+from kvmem_core.backends.cuda.replay.recording import Frame, Recorder
 from kvmem_core.backends.cuda.replay.sampler import Logits, Sampler
 from kvmem_core.backends.cuda.replay.table import Table
 from kvmem_core.backends.cuda.replay.trace import trace
+from kvmem_core.backends.interface import Array, Run
 
 _GRAPHS = 128
 

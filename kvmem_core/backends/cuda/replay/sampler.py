@@ -8,13 +8,13 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.base import Choice, DeviceLogits
 from kvmem_core.backends.cuda import driver
 from kvmem_core.backends.cuda.jit import Kernel
 from kvmem_core.backends.cuda.linear import MAX_TOKENS
 from kvmem_core.backends.cuda.replay.program import Program
 from kvmem_core.backends.cuda.replay.table import Table
 from kvmem_core.backends.cuda.stream import RawLaunch, Stream
+from kvmem_core.backends.interface import Choice, DeviceLogits
 
 _HEAD_WORDS = 10  # `Choice` in the source
 

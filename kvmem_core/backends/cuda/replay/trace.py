@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from kvmem_core.backends.cuda import recording
-from kvmem_core.backends.cuda.recording import ROWS, Build, Recorder, Source
+from kvmem_core.backends.cuda.replay import recording
+from kvmem_core.backends.cuda.replay.recording import ROWS, Build, Recorder, Source
 
 _MAX, _SUM = 5, 2  # of MLX's reductions
 

@@ -1,4 +1,4 @@
-// The gated delta rule or Mamba-2 (`Rule` in backends/recurrence.py), for a ragged batch.
+// The gated delta rule or Mamba-2 (`Rule` in backends/interface/recurrence.py), for a ragged batch.
 //
 // The rows of a head's state do not interact. A block takes 16 of them through one span, and
 // holds them in registers throughout, eight lanes to a row. Inputs come a chunk at a time.

@@ -1,4 +1,4 @@
-// A row of the table that says where each token's recurrent state is (backends/buffers.py).
+// A row of the table that says where each token's recurrent state is (backends/shared/buffers.py).
 
 #include "common.cuh"
 

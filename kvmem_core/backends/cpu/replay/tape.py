@@ -12,7 +12,7 @@ from kvmem_core.backends.cpu import threads
 from kvmem_core.backends.cpu.emit import LANES
 from kvmem_core.backends.cpu.host import FLOAT32, HostArray, to_floats
 from kvmem_core.backends.cpu.jit import Kernel
-from kvmem_core.backends.cpu.symbols import Opaque, Source, Symbol, Variable
+from kvmem_core.backends.cpu.replay.symbols import Opaque, Source, Symbol, Variable
 from kvmem_core.backends.cpu.vectors import FLOAT32 as VECTOR_FLOAT32
 from kvmem_core.backends.cpu.vectors import read, write
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.base import Span
+from kvmem_core.backends.interface import Span
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 

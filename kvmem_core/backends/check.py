@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.base import GroupKernels, Pass, Span, to_numpy
+from kvmem_core.backends.interface import GroupKernels, Pass, Span, to_numpy
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.cache.storage import Storage
 
@@ -18,7 +18,7 @@ _LIMIT = 0.05  # for the worst head. Rounding to bfloat16 at every step comes to
 Batch = Sequence[tuple[int, int]]  # each sequence's cached tokens, and its new ones
 
 
-class Trial:
+class AttentionCheck:
     """One ragged pass over a group's last layer. It overwrites the kernels' pools."""
 
     def __init__(self, kernels: GroupKernels, batch: Batch) -> None:

@@ -19,10 +19,10 @@ import platformdirs
 import pydantic
 
 from kvmem_core.backends import device
-from kvmem_core.backends.base import GroupKernels, Span, Verdict
+from kvmem_core.backends.check import AttentionCheck
+from kvmem_core.backends.interface import GroupKernels, Span, Verdict
 from kvmem_core.backends.portable.group import FEW_TOKENS, PortableKernels
 from kvmem_core.backends.portable.pools import Method, Queries
-from kvmem_core.backends.trial import Trial
 from kvmem_core.cache.spec import PAGE, GroupSpec
 from kvmem_core.errors import summary
 
@@ -115,11 +115,11 @@ def _check(spec: GroupSpec, form: Queries, method: Method) -> None:
     batch = _CHECKED + ([(spec.window + 70, 2)] if spec.window else [])
     # Enough layers that the one under test shares its packed arrays with another.
     kernels = PortableKernels(dataclasses.replace(spec, layers=6), lambda _: method)
-    trial = Trial(kernels, batch)
+    trial = AttentionCheck(kernels, batch)
     for sinks in (False, True):
         trial.check_attention(form.heads, form.dtype, sinks)
     for batch in _PLAIN:
-        Trial(kernels, batch).check_attention(form.heads, form.dtype)
+        AttentionCheck(kernels, batch).check_attention(form.heads, form.dtype)
 
 
 def decodes(kernels: GroupKernels, lengths: list[int]) -> list[Span]:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from kvmem_core.backends.device import Memory
+from kvmem_core.backends.device import UsableMemory
 
 _MIN_BUDGET = 256 << 20
 
@@ -31,7 +31,7 @@ class Share:
     sees the device without kvmem on it, so its figure serves them all.
     """
 
-    def __init__(self, memory: Memory, weights: Resident, fixed: int | None) -> None:
+    def __init__(self, memory: UsableMemory, weights: Resident, fixed: int | None) -> None:
         global _shares
         self._weights, self._fixed = (id(weights), weights.nbytes), fixed
         # The engine sets these two. Other engines' threads call them.
@@ -39,7 +39,7 @@ class Share:
         self.on_change: Callable[[], object] = lambda: None
         with _lock:
             others = _open_shares()
-            self._memory: Memory = others[0]._memory if others else memory
+            self._memory: UsableMemory = others[0]._memory if others else memory
             _shares = tuple(map(weakref.ref, [*others, self]))
         for other in others:
             other.on_change()

@@ -8,14 +8,14 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.backends.recurrence import StateSpan
+from kvmem_core.backends.interface import StateSpan
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
 _SPARE_BUFFERS = 16  # a step frees as many as it takes, and a new one is slow to get
 
 
-class Memory(Protocol):
+class StateBuffer(Protocol):
     """Room for one state, laid out as it is stored."""
 
     address: int
@@ -25,7 +25,7 @@ class Memory(Protocol):
     def write(self, row: Rows) -> None: ...
 
 
-M = TypeVar("M", bound=Memory)
+M = TypeVar("M", bound=StateBuffer)
 
 
 class Lease(Generic[M]):

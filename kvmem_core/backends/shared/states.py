@@ -9,20 +9,20 @@ import numpy as np
 from mlx_lm.models.gated_delta import gated_delta_update
 from mlx_lm.models.ssm import ssm_update
 
-from kvmem_core.backends.portable.arrays import from_bytes, to_bytes
-from kvmem_core.backends.recurrence import Rule, StateSpan
+from kvmem_core.backends.interface import Rule, StateSpan
+from kvmem_core.backends.shared.rows import from_bytes, to_bytes
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
 
-class Held(NamedTuple):
+class StateRow(NamedTuple):
     """A state: one row of some batch's arrays, which stay whole."""
 
     arrays: list[mx.array]
     row: int
 
 
-def gather(states: Sequence[Held]) -> list[mx.array]:
+def gather(states: Sequence[StateRow]) -> list[mx.array]:
     """Return the fields of these states as one batch, without a copy if they are one already."""
     first = states[0].arrays
     if len(first[0]) == len(states) and all(
@@ -38,15 +38,15 @@ def gather(states: Sequence[Held]) -> list[mx.array]:
 class ArrayStates:
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = fields
-        self.slots: dict[int, Held] = {}
+        self.slots: dict[int, StateRow] = {}
         self.row_bytes = sum(field.nbytes for field in fields)
 
-    def begin(self, spans: Sequence[StateSpan], before: dict[int, Held]) -> "_Pass":
-        zeros = Held([mx.zeros((1, *f.shape), getattr(mx, f.dtype)) for f in self.fields], 0)
+    def begin(self, spans: Sequence[StateSpan], before: dict[int, StateRow]) -> "_Pass":
+        zeros = StateRow([mx.zeros((1, *f.shape), getattr(mx, f.dtype)) for f in self.fields], 0)
         sources = [zeros if s.fresh else before.get(s.slot) or self.slots[s.slot] for s in spans]
         return _Pass(self.fields, spans, sources)
 
-    def keep(self, slot: int, state: Held) -> None:
+    def keep(self, slot: int, state: StateRow) -> None:
         self.slots[slot] = state
 
     def resize(self, capacity: int) -> None:
@@ -58,7 +58,7 @@ class ArrayStates:
                 # `contiguous` lets go of the larger buffer that a state may be a view of.
                 arrays = [mx.contiguous(array) for array in gather([self.slots[source]])]
                 mx.eval(arrays)
-                self.keep(target, Held(arrays, 0))
+                self.keep(target, StateRow(arrays, 0))
 
     def read(self, slots: Sequence[int]) -> Rows:
         arrays = gather([self.slots[slot] for slot in slots])
@@ -68,7 +68,7 @@ class ArrayStates:
         for slot, row in zip(slots, rows, strict=True):
             arrays = from_bytes(row[None], self.fields)
             mx.eval(arrays)
-            self.keep(slot, Held(arrays, 0))
+            self.keep(slot, StateRow(arrays, 0))
 
 
 class _Round:
@@ -92,10 +92,10 @@ class _Round:
 
 class _Pass:
     def __init__(
-        self, fields: Sequence[Field], spans: Sequence[StateSpan], sources: Sequence[Held]
+        self, fields: Sequence[Field], spans: Sequence[StateSpan], sources: Sequence[StateRow]
     ) -> None:
         self._fields, self._rounds = fields, list[_Round]()
-        self._results: dict[int, list[Held]] = {span.slot: [] for span in spans}
+        self._results: dict[int, list[StateRow]] = {span.slot: [] for span in spans}
         firsts = np.cumsum([0, *(span.count for span in spans)], dtype=np.int32)
         decodes = []
         for span, first, source in zip(spans, firsts, sources, strict=False):
@@ -141,14 +141,14 @@ class _Pass:
     def pending(self) -> list[mx.array]:
         return [array for each in self._rounds for array in each.arrays]
 
-    def results(self) -> dict[int, list[Held]]:
+    def results(self) -> dict[int, list[StateRow]]:
         return self._results
 
     def _add(self, new: _Round, spans: Sequence[StateSpan]) -> None:
         new.arrays += [None] * len(self._fields)
         self._rounds.append(new)
         for row, span in enumerate(spans):
-            self._results[span.slot].append(Held(new.arrays, row))
+            self._results[span.slot].append(StateRow(new.arrays, row))
 
     def _run(
         self, field: int, step: Callable[..., tuple[mx.array, ...]], *xs: mx.array

@@ -4,21 +4,15 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
-from kvmem_core.backends import device, wiring
-from kvmem_core.backends.allowance import Resident
-from kvmem_core.backends.base import Array, GroupKernels, Verdict
-from kvmem_core.backends.recurrence import States
-from kvmem_core.backends.states import ArrayStates
+from kvmem_core.backends import device
+from kvmem_core.backends.interface.attention import Array, GroupKernels, Verdict
+from kvmem_core.backends.interface.recurrence import States
+from kvmem_core.backends.memory.allowance import Resident
 from kvmem_core.cache.spec import Field, GroupSpec
 from kvmem_core.cache.storage import Allocate, new_rows
 
-# Looks a value up by key, or computes and keeps it.
-Memo = Callable[[str, Callable[[], str]], str]
 # Runs the model on tokens at positions, through each group's pass and then any `StatePass`.
 Run = Callable[[Array, Any, Sequence[Any]], Array]
-
-# Large enough to keep the device busy, small enough that running decodes barely notice.
-_PREFILL_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}
 
 
 class Switch:
@@ -45,6 +39,7 @@ class Backend(abc.ABC):
     """One engine's kernels and device policy. The defaults leave the model's arithmetic to MLX."""
 
     name: ClassVar[str]
+    prefill_chunk: int  # large enough to keep the device busy, small enough not to stall decodes
     shortcuts = ""  # what its switch takes over from MLX, for `kvmem doctor`
     lookahead = False  # whether to queue the next decode before this one's tokens are read
     starts_early = False  # whether a short pass goes to the device before it is fully built
@@ -54,18 +49,16 @@ class Backend(abc.ABC):
     absorbs_chunks = False  # whether a latent prefill is faster absorbed, as a decode is
     spare_share = 0.0  # of the budget, that a pool may hold spare so that it seldom resizes
 
-    def __init__(self, memo: Memo, requested: bool = False) -> None:
-        self.memo, self.requested = memo, requested  # the second: the user named this backend
-        self.prefill_chunk = _PREFILL_CHUNKS[device.kind()]
+    def __init__(self, requested: bool = False) -> None:
+        self.requested = requested  # whether the user named this backend
 
-    def usable_memory(self) -> device.Memory:
+    def usable_memory(self) -> device.UsableMemory:
         """Measure the memory that weights and caches may take together."""
         return device.usable_memory()
 
     def wire(self, weights: Resident) -> None:
         """Keep the weights in physical memory, on a system that might page them out."""
-        if device.kind() == "metal":
-            wiring.wire(weights)
+        return None
 
     def allocator(self) -> Allocate:
         """Return the source of host memory for pages on their way to or from the pools."""
@@ -83,9 +76,9 @@ class Backend(abc.ABC):
         """Whether the switch is worth probing, on a route that mixes decodes and chunks or not."""
         return False
 
+    @abc.abstractmethod
     def states(self, fields: Sequence[Field]) -> States:
         """Make empty slots for recurrent states, for a model that runs with shortcuts."""
-        return ArrayStates(fields)
 
     def replayer(self, kernels: Sequence[Any]) -> Replayer | None:
         """Make a recorder of short passes, over each group's kernels and then any `States`."""

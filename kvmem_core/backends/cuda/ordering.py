@@ -15,7 +15,7 @@ from kvmem_core.backends.cuda.jit import Blocks, Kernel, Launch
 TOKEN_SHAPE = (16,)
 
 
-class Chain:
+class LaunchOrder:
     def __init__(self) -> None:
         self._last = mx.zeros(TOKEN_SHAPE)
         self.deferred: Callable[[], None] | None = None  # adds a launch that was held back

@@ -6,7 +6,7 @@ and since it allocates a result when it queues the operation, their activations 
 
 import mlx.core as mx
 
-from kvmem_core.backends.base import Array
+from kvmem_core.backends.interface import Array
 
 _LONG_PASS_TOKENS = 256  # in a shorter one the device would wait for the host
 _LAYERS_AT_ONCE = 4  # of a short pass. On an H100, 2 gained no more and 8 gained less.

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.cuda.recording import Command, Frame, Recorder
+from kvmem_core.backends.cuda.replay.recording import Command, Frame, Recorder
 
 _POOLS_BYTES = 16  # the addresses of a layer's two pools. All layers' come before the table.
 

@@ -10,7 +10,7 @@ import weakref
 
 import mlx.core as mx
 
-from kvmem_core.backends.allowance import Resident
+from kvmem_core.backends.memory.allowance import Resident
 
 _ROUNDING = 1.01  # buffers take whole pages
 

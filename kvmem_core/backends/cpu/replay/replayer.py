@@ -6,10 +6,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from kvmem_core.backends.backend import Run
-from kvmem_core.backends.base import Array
-from kvmem_core.backends.cpu.symbols import Given
-from kvmem_core.backends.cpu.tape import Tape
+from kvmem_core.backends.cpu.replay.symbols import Given
+from kvmem_core.backends.cpu.replay.tape import Tape
+from kvmem_core.backends.interface import Array, Run
 
 log = logging.getLogger("kvmem")
 

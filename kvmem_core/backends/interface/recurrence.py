@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
-from kvmem_core.backends.base import Array
+from kvmem_core.backends.interface.attention import Array
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Storage
 

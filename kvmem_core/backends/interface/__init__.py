@@ -1,0 +1,44 @@
+"""What every backend implements, and all that the model and the engine know of a device."""
+
+from kvmem_core.backends.interface.attention import (
+    Array,
+    Choice,
+    DeviceLogits,
+    GroupKernels,
+    Pass,
+    Span,
+    Verdict,
+    to_numpy,
+)
+from kvmem_core.backends.interface.backend import Backend, Replayer, Run, Switch
+from kvmem_core.backends.interface.recurrence import (
+    Rule,
+    State,
+    StatePass,
+    States,
+    StateSpan,
+    filter_table,
+    is_convolution,
+)
+
+__all__ = [
+    "Array",
+    "Backend",
+    "Choice",
+    "DeviceLogits",
+    "GroupKernels",
+    "Pass",
+    "Replayer",
+    "Rule",
+    "Run",
+    "Span",
+    "State",
+    "StatePass",
+    "StateSpan",
+    "States",
+    "Switch",
+    "Verdict",
+    "filter_table",
+    "is_convolution",
+    "to_numpy",
+]

@@ -1,0 +1,1 @@
+"""How much memory the engines may use, and keeping the weights resident."""

@@ -1,0 +1,1 @@
+"""Code that several backends use. It knows no particular device."""
