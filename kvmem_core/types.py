@@ -43,13 +43,15 @@ class TokenLogprob:
     """The model's own distribution, before temperature, filters and constraints.
 
     `pieces` has the bytes of `token_id` and of each id in `top`. A token may be part of a
-    character, so only the bytes are sure to join to the reply.
+    character, so only the bytes are sure to join to the reply. `control` marks a control token,
+    such as the one that ends the turn.
     """
 
     token_id: int
     logprob: float
     top: dict[int, float]
     pieces: dict[int, bytes] = field(default_factory=dict)
+    control: bool = False
 
     def text(self, token_id: int | None = None) -> str:
         """The text of the sampled token, or of one in `top`. Part of a character reads U+FFFD."""

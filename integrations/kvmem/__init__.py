@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from kvmem_core.embeddings import Embedder
 from kvmem_core.engine.engine import Engine
+from kvmem_core.engine.handle import Handle
 from kvmem_core.errors import (
     CapacityError,
     ContextLengthError,
@@ -52,6 +53,7 @@ __all__ = [
     "Embedder",
     "Engine",
     "EngineClosedError",
+    "Handle",
     "InvalidRequestError",
     "InvalidToolCall",
     "KVMemError",

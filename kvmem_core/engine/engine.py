@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
 import os
-import queue
 import weakref
 from collections.abc import AsyncGenerator, Generator, Mapping
 from types import TracebackType
@@ -12,8 +10,9 @@ from typing import Any, Self, Unpack
 
 from kvmem_core.config import Config, EngineArguments
 from kvmem_core.engine.agents import Agents
+from kvmem_core.engine.handle import Handle
 from kvmem_core.engine.prepare import prepare
-from kvmem_core.engine.request import Event, Kind, Request
+from kvmem_core.engine.request import Kind, Request
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import (
     StorageError,
@@ -38,7 +37,6 @@ class Engine:
         self._worker = worker = Worker(self.model, config)
         self.context_length: int = worker.core.model.context_length
         self._chat = worker.core.chat
-        self.agents = Agents(worker, config.namespace, self.prime)
         # An engine that nobody holds any more saves its turns and frees the model.
         weakref.finalize(self, worker.stop).atexit = False
 
@@ -47,6 +45,29 @@ class Engine:
         """Whether it takes no more calls: it was closed, or its worker has died."""
         return self._worker.closed
 
+    @property
+    def agents(self) -> Agents:
+        """List, move and erase the agents."""
+        # Made on each use: it holds the engine, so keeping it here would make a cycle, and an
+        # engine that nobody holds would stay loaded until the garbage collector came.
+        return Agents(self._worker, self.namespace, self.prime)
+
+    def submit(
+        self, messages: Messages, *, prime: bool = False, **options: Unpack[ChatArguments]
+    ) -> Handle:
+        """Check, render and queue a request, and return its handle without waiting.
+
+        With `prime`, the messages are computed and stored, and nothing is generated.
+        """
+        return Handle(self._prepare(messages, options, generate=not prime), self._worker, self)
+
+    async def asubmit(
+        self, messages: Messages, *, prime: bool = False, **options: Unpack[ChatArguments]
+    ) -> Handle:
+        """Submit a request, and render it off the event loop. Cancelled, it queues nothing."""
+        request = await asyncio.to_thread(self._prepare, messages, options, generate=not prime)
+        return Handle(request, self._worker, self)
+
     def chat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
         """Generate the reply to a conversation, reusing whatever is cached of it.
 
@@ -54,33 +75,34 @@ class Engine:
         Raises InvalidRequestError for a bad argument, and ContextLengthError or CapacityError
         if the prompt cannot fit.
         """
-        return self._wait(self._prepare(messages, options))
+        with self.submit(messages, prime=False, **options) as handle:
+            return handle.result()
 
     async def achat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
         """Generate a reply, as `chat` does. Cancelling the task cancels the request."""
-        return await self._wait_async(messages, options)
+        with await self.asubmit(messages, prime=False, **options) as handle:
+            return await handle
 
     def stream(
         self, messages: Messages, **options: Unpack[ChatArguments]
     ) -> Generator[Chunk, None, None]:
         """Yield a reply in chunks. The last has `reply`. Leaving the loop cancels the request."""
-        request = self._prepare(messages, options)
-        request.streaming = True
-        return self._events(request)
+        # A bad request is refused here, but a stream that is never read must not run.
+        return self._chunks(self._prepare(messages, options))
 
     async def astream(
         self, messages: Messages, **options: Unpack[ChatArguments]
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a reply in chunks, as `stream` does."""
-        request = await asyncio.to_thread(self._prepare, messages, options)
-        request.streaming = True
-        async with contextlib.aclosing(self._events_async(request)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        with await self.asubmit(messages, prime=False, **options) as handle:
+            async with contextlib.aclosing(aiter(handle)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     def prime(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
         """Compute and store these messages without generating. The reply has no text."""
-        return self._wait(self._prepare(messages, options, generate=False))
+        with self.submit(messages, prime=True, **options) as handle:
+            return handle.result()
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatArguments]) -> int:
         """Return the `prompt_tokens` that `chat` would report for these arguments."""
@@ -149,61 +171,6 @@ class Engine:
             self._worker.check_open()
             raise
 
-    def _wait(self, request: Request) -> Reply:
-        *_, last = self._events(request)
-        assert last.reply
-        return last.reply
-
-    async def _wait_async(
-        self, messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
-    ) -> Reply:
-        """Wait for a reply. The server also primes through this, since it can be cancelled."""
-        request = await asyncio.to_thread(self._prepare, messages, arguments, generate=generate)
-        chunks = [chunk async for chunk in self._events_async(request)]
-        assert chunks[-1].reply
-        return chunks[-1].reply
-
-    def _events(self, request: Request) -> Generator[Chunk, None, None]:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        request.emit = events.put
-        try:
-            self._worker.submit(request)
-            while not (chunk := _unwrap(events.get(timeout=request.time_left))).reply:
-                yield chunk
-            yield chunk
-        except queue.Empty:  # the worker may be in the middle of a long step
-            raise request.timed_out() from None
-        finally:
-            self._worker.cancel(request)
-
-    async def _events_async(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        request.emit = functools.partial(_deliver, asyncio.get_running_loop(), events, request)
-        try:
-            self._worker.submit(request)
-            while True:
-                try:
-                    async with asyncio.timeout(request.time_left):
-                        event = await events.get()
-                except TimeoutError:
-                    event = request.timed_out()
-                yield (chunk := _unwrap(event))
-                if chunk.reply:
-                    return
-        finally:
-            self._worker.cancel(request)
-
-
-def _deliver(
-    loop: asyncio.AbstractEventLoop, events: "asyncio.Queue[Event]", request: Request, event: Event
-) -> None:
-    try:
-        loop.call_soon_threadsafe(events.put_nowait, event)
-    except RuntimeError:  # the loop has closed, so nobody is listening
-        request.cancelled = True
-
-
-def _unwrap(event: Event) -> Chunk:
-    if isinstance(event, BaseException):
-        raise event
-    return event
+    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
+        with Handle(request, self._worker, self) as handle:
+            yield from handle

@@ -41,9 +41,10 @@ class Generation:
             raise FloatingPointError("the model's logits are not finite")
         self.count += 1
         if logprob := sample.logprob:
-            piece = self.prompt.expectation.markup.vocabulary.piece
-            pieces = {token: piece(token) for token in (logprob.token_id, *logprob.top)}
-            self.logprobs.append(dataclasses.replace(logprob, pieces=pieces))
+            vocabulary = self.prompt.expectation.markup.vocabulary
+            pieces = {token: vocabulary.piece(token) for token in (logprob.token_id, *logprob.top)}
+            control = logprob.token_id in vocabulary.symbols
+            self.logprobs.append(dataclasses.replace(logprob, pieces=pieces, control=control))
         if self.constraint:
             self.constraint.accept(sample.token)
         return self.parser.feed(sample.token)

@@ -37,7 +37,6 @@ class Request:
     timeout: float | None = None  # seconds from `started`
     model: str = ""
     emit: Callable[[Event], None] = lambda event: None
-    streaming: bool = False
     cancelled: bool = False
 
     kind: Kind = Kind.CALL

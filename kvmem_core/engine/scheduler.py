@@ -130,7 +130,7 @@ class Scheduler:
         for request in (request for request in plan if request.status is Status.RUNNING):
             if plan[request].samples and request.first_token is None:
                 request.first_token = time.perf_counter() - request.started
-            for chunk in chunks[request] if request.streaming else ():
+            for chunk in chunks[request]:
                 request.emit(chunk)
             generation = request.generation
             if generation.over if generation else not request.turn.sequence.remaining:

@@ -18,6 +18,7 @@ from typing import Annotated, Any, NamedTuple
 from fastapi import Depends, Request, Response
 
 from kvmem_core.engine.engine import Engine
+from kvmem_core.engine.handle import Handle
 from kvmem_core.errors import QueueFullError, RequestTimeoutError
 from kvmem_core.options import Options, check_name
 from kvmem_core.server.access import Access
@@ -45,7 +46,7 @@ class Service:
 
 
 class Stream(NamedTuple):
-    """A request that has been checked and rendered. Reading `chunks` runs it."""
+    """A request that has been submitted. Closing `chunks` cancels it."""
 
     prompt_tokens: int
     chunks: AsyncGenerator[Chunk, None]
@@ -107,12 +108,11 @@ class Caller:
 
     async def chat(self, messages: Any, given: Mapping[str, Any]) -> Reply:
         options = self.options(given)
-        return self._finished(options, await self.engine.achat(messages, **options))
+        return self._finished(options, await (await self._submit(messages, options)))
 
     async def prime(self, messages: Any, given: Mapping[str, Any]) -> Reply:
         options = self.options(given)
-        reply = await self.engine._wait_async(messages, options, generate=False)
-        return self._finished(options, reply)
+        return self._finished(options, await (await self._submit(messages, options, prime=True)))
 
     async def count_tokens(self, messages: Any, given: Mapping[str, Any]) -> int:
         return await asyncio.to_thread(self.engine.count_tokens, messages, **self.options(given))
@@ -120,22 +120,25 @@ class Caller:
     async def stream(
         self, messages: Any, given: Mapping[str, Any], *, pieces: bool = True
     ) -> Stream:
-        """`Engine.astream` in two steps, so that a bad request is refused before the headers.
+        """Submit a request before the response starts, so that a bad one gets its own status.
 
-        Without `pieces`, only the last chunk comes.
+        Without `pieces`, only a chunk with the reply comes.
         """
         options = self.options(given)
-        request = await asyncio.to_thread(self.engine._prepare, messages, options)
-        request.streaming = pieces
+        handle = await self._submit(messages, options)
 
         async def recorded() -> AsyncGenerator[Chunk, None]:
-            async with contextlib.aclosing(self.engine._events_async(request)) as chunks:
-                async for chunk in chunks:
-                    if chunk.reply:
-                        self._finished(options, chunk.reply)
-                    yield chunk
+            with handle:
+                if not pieces:
+                    yield Chunk(reply=self._finished(options, await handle))
+                    return
+                async with contextlib.aclosing(aiter(handle)) as chunks:
+                    async for chunk in chunks:
+                        if chunk.reply:
+                            self._finished(options, chunk.reply)
+                        yield chunk
 
-        return Stream(len(request.tokens), recorded())
+        return Stream(handle.prompt_tokens, recorded())
 
     def visible_agents(self) -> list[AgentInfo]:
         return self.agents.list(namespace=self.tied)
@@ -158,6 +161,10 @@ class Caller:
             waiting=0,
             pending_uploads=0,
         )
+
+    async def _submit(self, messages: Any, options: dict[str, Any], prime: bool = False) -> Handle:
+        """Submit a request, which is cancelled when the response ends."""
+        return self.exits.enter_context(await self.engine.asubmit(messages, prime=prime, **options))
 
     def _finished(self, options: Mapping[str, Any], reply: Reply) -> Reply:
         for view in self.service.views(options["namespace"]):

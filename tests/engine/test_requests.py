@@ -35,7 +35,8 @@ def test_the_public_names():
     assert kvmem.__all__ == [
         *("AgentInfo", "CapacityError", "Chunk", "Client", "ContextLengthError", "Embedder"),
         "Engine",
-        *("EngineClosedError", "InvalidRequestError", "InvalidToolCall", "KVMemError", "Reply"),
+        *("EngineClosedError", "Handle", "InvalidRequestError", "InvalidToolCall", "KVMemError"),
+        "Reply",
         *("RequestTimeoutError", "StorageError", "TokenLogprob", "ToolCall", "ToolCallDelta"),
         "UnsupportedModelError",
     ]

@@ -57,7 +57,7 @@ class Bench:
         messages = [{"role": "user", "content": agent}]
         prompt = Conversation(Name("default", agent), tokens, lambda: length, (), messages, {})
         emit = self.events.setdefault(agent, []).append
-        request = Request(Turn(prompt, True), Counting(reply), emit=emit, streaming=True)
+        request = Request(Turn(prompt, True), Counting(reply), emit=emit)
         self.scheduler.add(request)
         return request
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from kvmem_core.engine.engine import Engine
 from kvmem_core.types import Chunk, Reply, TokenLogprob
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -142,10 +141,10 @@ def extras(reply: Reply) -> dict[str, Any]:
     return {"cache": reply.cache, "timing": reply.timing} | {k: v for k, v in problems.items() if v}
 
 
-def token_logprobs(engine: Engine, reply: Reply) -> list[dict[str, Any]]:
+def token_logprobs(reply: Reply) -> list[dict[str, Any]]:
     """Write a reply's log-probabilities as both of OpenAI's APIs do."""
-    vocabulary, steps = engine._chat._vocabulary, reply.logprobs or []
-    if steps and reply.finish_reason != "length" and steps[-1].token_id in vocabulary.symbols:
+    steps = reply.logprobs or []
+    if steps and reply.finish_reason != "length" and steps[-1].control:
         steps = steps[:-1]  # the token that ends the turn is no part of the content
 
     def entry(step: TokenLogprob, token: int, logprob: float) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def completion(engine: Engine, replies: Sequence[Reply]) -> Json:
             message["reasoning_content"] = reply.reasoning
         if calls:
             message["tool_calls"] = calls
-        return {"index": index, "message": message, **_ending(engine, reply, parts)}
+        return {"index": index, "message": message, **_ending(reply, parts)}
 
     return _head(engine, "chat.completion") | {
         "choices": [choice(*each) for each in enumerate(replies)],
@@ -55,7 +55,7 @@ async def events(
                     yield event(index, delta)
             if reply := chunk.reply:
                 replies.append(reply)
-                yield event(index, {}, **_ending(engine, reply, parts)) | {"kvmem": extras(reply)}
+                yield event(index, {}, **_ending(reply, parts)) | {"kvmem": extras(reply)}
     if include_usage:
         yield head | {"choices": [], "usage": _usage(replies)}
 
@@ -81,10 +81,10 @@ def _call(part: Part, arguments: str) -> Json:
     return {"id": part.id, "type": "function", "function": function}
 
 
-def _ending(engine: Engine, reply: Reply, parts: Parts) -> Json:
+def _ending(reply: Reply, parts: Parts) -> Json:
     logprobs = None
     if reply.logprobs is not None:
-        logprobs = {"content": token_logprobs(engine, reply), "refusal": None}
+        logprobs = {"content": token_logprobs(reply), "refusal": None}
     # `length` is the only reason that tells a client not to trust a call.
     reason = "length" if parts.broken else reply.finish_reason
     return {"logprobs": logprobs, "finish_reason": reason}

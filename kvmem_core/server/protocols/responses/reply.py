@@ -39,7 +39,7 @@ class Writer:
     """Writes one response. `body` is the request as it came."""
 
     def __init__(self, engine: Engine, asked: ResponseRequest, body: Json) -> None:
-        self._engine, self._asked = engine, asked
+        self._asked = asked
         self._parts = Parts()
         self._logprobs: list[Json] = []
         self._id = stored.new_id()
@@ -64,7 +64,7 @@ class Writer:
     def finished(self, reply: Reply) -> Json:
         """The whole response. A reply that was streamed must have gone through `events`."""
         if not self._parts.all:
-            self._parts, self._logprobs = Parts.of(reply), token_logprobs(self._engine, reply)
+            self._parts, self._logprobs = Parts.of(reply), token_logprobs(reply)
         usage, cut = reply.usage, reply.finish_reason == "length" or self._parts.broken
         return self._head | {
             "status": "incomplete" if cut else "completed",
@@ -87,7 +87,7 @@ class Writer:
     def events(self, chunk: Chunk) -> Iterator[Json]:
         """Yield the events of a chunk's output items."""
         if chunk.reply:
-            self._logprobs = token_logprobs(self._engine, chunk.reply)
+            self._logprobs = token_logprobs(chunk.reply)
         for step in self._parts.feed(chunk):
             for name, fields in self._events(step):
                 yield {"type": f"response.{name}", "output_index": step.part.index, **fields}
