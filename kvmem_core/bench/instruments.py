@@ -11,6 +11,7 @@ import numpy as np
 
 from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.generation import Generation
+from kvmem_core.engine.handle import Handle
 from kvmem_core.engine.plan import Feed
 from kvmem_core.engine.request import Kind
 from kvmem_core.engine.scheduler import Plan
@@ -82,7 +83,7 @@ class Instruments:
         vars(self._core.chat)["history"] = lambda *_: None  # or our rendering would be prefilled
         ids = np.array(tokens, np.int32)
         request.turn.prompt = dataclasses.replace(request.turn.prompt, tokens=ids, stem=ids.__len__)
-        self._engine._wait(request)
+        Handle(request, self._engine._worker, self._engine).result()
         return request.turn.chain.tokens[len(ids) :].tolist()
 
     def start_together(self, count: int) -> None:
