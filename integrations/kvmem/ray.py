@@ -10,6 +10,7 @@ from kvmem._adapter import needs_extra
 from kvmem_core.config import Config
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import EngineClosedError
+from kvmem_core.token_files import TokenFiles
 
 with needs_extra("ray"):
     import ray
@@ -105,6 +106,11 @@ class _Ingress:
         # Ray has no public way to ask where its proxies listen.
         client: Any = serve.context._get_global_client()
         access = settings.access.listening_on(client.http_config.host or "")
+        self._token_files = TokenFiles(access.token)
+        if not access.keys:
+            host = client.http_config.host
+            host = "127.0.0.1" if host == "localhost" else host
+            self._token_files.publish(host, client.http_config.port)
         self._front = Front(_Replicas(engines), access, Config.parse(settings.engine).namespace)
 
     async def __call__(self, request: Request) -> Response:

@@ -99,7 +99,12 @@ def serve(
     ):
         app = create_app(models, access, max_requests=max_requests, embedding_model=embedding_model)
         server = run.Server(app, models, drain_seconds)
-        click.echo(f"Serving {printable(', '.join(models.names))} at {run.url_of(listener)}")
+        url = run.url_of(listener)
+        dashboard = f"{url}/"
+        if not access.keys:
+            app.state.service.token_files.publish(*listener.getsockname()[:2])
+            dashboard += f"?token={access.token}"
+        click.echo(f"Serving {printable(', '.join(models.names))} at {url}\nDashboard: {dashboard}")
         server.run([listener])
     if server.engine_died:
         raise click.ClickException("an engine has died; the log above has the cause")

@@ -67,6 +67,8 @@ class Agents:
     ) -> AgentInfo:
         """Add an exported agent, under its own id or `id`. That id must be free."""
         query = _query(namespace or None, id) | self._connection.model
+        # An upload cannot be sent twice, so another call makes the server write its token first.
+        self._connection.call("GET", "engine", dict, params=self._connection.model)
         try:
             with Path(path).open("rb") as file:
                 pieces = iter(functools.partial(file.read, _PIECE_BYTES), b"")

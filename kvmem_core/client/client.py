@@ -20,6 +20,7 @@ class Client:
 
     `base_url` may end in `/v1`. `api_key` defaults to `KVMEM_API_KEY`. `model` chooses among a
     server's several models, and defaults to its first. A server with one model answers any name.
+    The token of a server that the same user runs on this machine is found automatically.
     """
 
     def __init__(

@@ -4,12 +4,12 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import httpx
 
-from kvmem_core import wire
+from kvmem_core import token_files, wire
 from kvmem_core.errors import (
     EngineClosedError,
     InvalidRequestError,
@@ -46,12 +46,13 @@ class Connection:
     def __init__(self, base_url: str, api_key: str | None, model: str | None) -> None:
         # The query of the calls that need a model. An empty name is the server's first.
         self.model = {"model": check_name("model", model) if model else ""}
-        url = _parse(base_url)
+        url = parse_url(base_url)
         self.url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
         local = wire.is_loopback(url.host)
         self._settings: dict[str, Any] = {
             "base_url": f"{self.url}/v1/",
             "headers": _authorization(api_key or _key_in_environment()),
+            "auth": _OwnToken(),
             "timeout": _TIMEOUT,
             "limits": _LIMITS,
             "trust_env": not local,  # a proxy's loopback is not ours
@@ -130,7 +131,33 @@ class Connection:
             raise
 
 
-def _parse(base_url: str) -> httpx.URL:
+class _OwnToken(httpx.Auth):
+    """Adds the token of a server that this user runs. A restart changes it, so none is kept."""
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        url = request.url
+        sent = self._add(request, url)
+        response = yield request
+        # An app in another ASGI server writes its token only at its first request.
+        repeatable = isinstance(request.stream, httpx.ByteStream)
+        if response.status_code == 401 and repeatable and self._add(request, url) != sent:
+            yield request
+
+    def _add(self, request: httpx.Request, url: httpx.URL) -> token_files.Found | None:
+        found = find_token(url)
+        if found:
+            request.headers["x-api-key"] = found.token
+            # "localhost" has two addresses, and another user may listen on the other one.
+            request.url = url.copy_with(host=found.host)
+            request.extensions["sni_hostname"] = url.host
+        return found
+
+
+def find_token(url: httpx.URL) -> token_files.Found | None:
+    return token_files.find(url.host, url.port or (443 if url.scheme == "https" else 80))
+
+
+def parse_url(base_url: str) -> httpx.URL:
     with contextlib.suppress(httpx.InvalidURL, TypeError, ValueError):
         url = httpx.URL(base_url)
         plain = not (url.query or url.fragment) and (url.port or 0) < 65536

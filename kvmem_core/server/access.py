@@ -1,8 +1,10 @@
 """Who may call the server, and which namespace they see."""
 
+import dataclasses
 import hashlib
 import os
 import re
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +20,7 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
 
 @dataclass(frozen=True)
 class Access:
-    """With no keys, anyone who can connect may do anything.
+    """With no keys, anyone who can connect may chat, and the stored agents need `token`.
 
     `keys` maps a key's digest to its namespace, or to None for all of them. `hosts` are the names
     accepted in the Host header beside loopback's; None accepts any.
@@ -26,6 +28,8 @@ class Access:
 
     keys: Mapping[bytes, str | None] = field(default_factory=dict, repr=False)
     hosts: frozenset[str] | None = frozenset()
+    # New for each run, so that one sent to the port of a stopped server is worth nothing.
+    token: str = field(default_factory=lambda: secrets.token_hex(24), repr=False)
 
     @classmethod
     def parse(
@@ -50,7 +54,7 @@ class Access:
                 f"serving on {min(names, default=address)!r} needs an API key, since it is not "
                 "loopback: set KVMEM_API_KEY, or give --api-key-file or --api-key"
             )
-        return Access(self.keys, names if names or is_loopback(address) else None)
+        return dataclasses.replace(self, hosts=names if names or is_loopback(address) else None)
 
     @property
     def namespaces(self) -> set[str]:
@@ -72,16 +76,29 @@ class Access:
         """Check the caller's key, and return the namespace that it is tied to, if any."""
         if not self.keys:
             return None
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        # Anthropic's clients may send both, one of them left over from the environment.
-        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        for key in keys:
+        offered = _offered(headers)
+        for key in offered:
             # Looking up a digest takes a time that says nothing about the keys.
-            if (digest := _digest(key.strip())) in self.keys:
+            digest = _digest(key)
+            if digest in self.keys:
                 return self.keys[digest]
-        problem = "the API key is wrong" if any(keys) else "this server needs an API key"
+        problem = "the API key is wrong" if offered else "this server needs an API key"
         message = f"{problem}: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         raise RefusedError(message, 401, "invalid_api_key")
+
+    def authenticate_owner(self, headers: Mapping[str, str]) -> str | None:
+        """Like `authenticate`, for a route that shows or changes the stored agents."""
+        if self.keys:
+            return self.authenticate(headers)
+        tokens = [token for value in _offered(headers) for token in value.split(",")]
+        if _digest(self.token) not in map(_digest, tokens):
+            raise RefusedError(
+                "the stored agents need this server's token. The user who runs the server gets it "
+                "from `kvmem token`; send it as the API key",
+                401,
+                "invalid_token",
+            )
+        return None
 
 
 def gather_keys(given: Iterable[str], file: Path | None) -> list[str]:
@@ -99,6 +116,13 @@ def gather_keys(given: Iterable[str], file: Path | None) -> list[str]:
             raise InvalidRequestError(f"{file} holds no API key")
         keys += found
     return keys
+
+
+def _offered(headers: Mapping[str, str]) -> list[str]:
+    """The keys in a request. Anthropic's clients may send two, one left in the environment."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    values = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return [value.strip() for value in values if value.strip()]
 
 
 def _digest(key: str) -> bytes:

@@ -60,7 +60,8 @@ def create_app(
 ) -> FastAPI:
     """Build the ASGI app for an engine, or for several. Whoever opened them closes them.
 
-    By default it needs no key, and answers only a loopback Host.
+    By default it answers only a loopback Host, chat needs no key, and the stored agents need
+    `access.token`, which `Client` finds by itself.
     """
     models = engine if isinstance(engine, Models) else Models.of(engine)
     # FastAPI's own documentation pages load scripts from other sites.
@@ -69,7 +70,8 @@ def create_app(
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, _no_route)
-    app.add_middleware(_Guard, service=Service(models, access or Access(), max_requests))
+    app.state.service = Service(models, access or Access(), max_requests)
+    app.add_middleware(_Guard, service=app.state.service)
     return app
 
 
@@ -89,6 +91,9 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        # Under another ASGI server, the first request is how the app learns its address.
+        if scope.get("server") and not self._service.access.keys:
+            self._service.token_files.publish(*scope["server"])
         started = False
 
         async def answer(message: Message) -> None:

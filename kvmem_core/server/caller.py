@@ -28,6 +28,7 @@ from kvmem_core.server.http.answers import while_connected
 from kvmem_core.server.http.bodies import read_object
 from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.models import Models
+from kvmem_core.token_files import TokenFiles
 from kvmem_core.types import AgentInfo, Chunk, Reply, Stats
 
 
@@ -38,6 +39,7 @@ class Service:
         self.models = models
         self.access = access
         self.max_requests = max_requests
+        self.token_files = TokenFiles(access.token)
         # None sees everything. A namespace has a view of its own only if a key is tied to it.
         self.activity = {view: Activity() for view in (None, *access.namespaces)}
 
@@ -203,6 +205,11 @@ async def _with_engines(caller: Authenticated, model: str | None = None) -> Call
 
 # For routes that look at every loaded engine. They load one only if the query's `model` names it.
 WithEngines = Annotated[Caller, Depends(_with_engines)]
+
+
+async def check_owner(request: Request) -> None:
+    """A dependency of the routes that show or change the stored agents."""
+    request.scope["kvmem.caller"].service.access.authenticate_owner(request.headers)
 
 
 def queued(

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from kvmem import InvalidRequestError
+from tests.server.running import token_of
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
@@ -28,6 +29,11 @@ def tab(browser):
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         context.set_default_timeout(60_000)
         yield context.new_page()
+
+
+def visit(page, url):
+    """Open the dashboard at the address that `kvmem serve` would print."""
+    return page.goto(f"{url}/?token={token_of(url)}")
 
 
 def enter(page, key):

@@ -1,9 +1,8 @@
-import httpx
 import pytest
 
 from kvmem import Client, Engine
 from tests.controls import THINKS_AND_CALLS
-from tests.server.running import in_thread
+from tests.server.running import as_owner, in_thread
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +33,7 @@ def client(url):
 
 @pytest.fixture
 def http(url):
-    with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+    with as_owner(url) as http:
         yield http
 
 

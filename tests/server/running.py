@@ -12,6 +12,7 @@ import time
 import httpx
 
 from kvmem import Engine
+from kvmem_core.client.connection import find_token
 from kvmem_core.server import run
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import create_app
@@ -42,7 +43,7 @@ def serving(model, cache_dir, *, keys=(), **options):
 
 @contextlib.contextmanager
 def in_process(model, cache_dir, *arguments, **variables):
-    """Yields the process, with its base URL as `url`."""
+    """Yields the process, with the addresses that it printed as `url` and `dashboard`."""
     command = [sys.executable, "-m", "kvmem", "serve", "--model", model, "--port", "0"]
     command += ["--cache-dir", str(cache_dir), *arguments]
     environment = os.environ | variables
@@ -51,6 +52,7 @@ def in_process(model, cache_dir, *arguments, **variables):
             line = process.stdout.readline()
             assert line.startswith("Serving"), "the server did not start"
             process.url = line.split()[-1]
+            process.dashboard = process.stdout.readline().split()[-1]
             yield process
         finally:
             process.kill()
@@ -64,6 +66,19 @@ def sent(url, path, body, key="none"):
     with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         yield
+
+
+def token_of(url):
+    """Empty for a server that has API keys."""
+    httpx.get(f"{url}/health", trust_env=False, timeout=120)
+    found = find_token(httpx.URL(url))
+    return found.token if found else ""
+
+
+def as_owner(url):
+    """An HTTP client that holds the server's token."""
+    headers = {"x-api-key": token_of(url)}
+    return httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False)
 
 
 def wait_until(condition, patience=120, pause=0.01):

@@ -1,4 +1,3 @@
-import httpx
 import pytest
 from click.testing import CliRunner
 
@@ -9,7 +8,7 @@ from kvmem_core.server import run
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import ROUTERS
 from kvmem_core.server.routes import status as status_routes
-from tests.server.running import in_thread, serving
+from tests.server.running import as_owner, in_thread, serving
 from tests.server.samples import COMPLETIONS, HELLO, metrics
 from tests.tiny import conversation, text
 
@@ -88,7 +87,7 @@ def test_host_and_origin(http, headers, status):
 
 def test_a_server_without_keys_checks_them_too(tiny, tmp_path):
     body = {"messages": HELLO, "max_tokens": 1}
-    with serving(tiny(), tmp_path) as url, httpx.Client(base_url=url) as http:
+    with serving(tiny(), tmp_path) as url, as_owner(url) as http:
         for headers in ({"Host": "other.example"}, {"Origin": "http://other.example"}):
             assert http.post(COMPLETIONS, json=body, headers=headers).status_code == 403
         assert http.get("/v1/agents").json()["data"] == []

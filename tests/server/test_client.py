@@ -39,6 +39,8 @@ def dead_url():
 def test_it_has_the_engines_calls(client, engine):
     for ours, theirs in ((client, engine), (client.agents, engine.agents)):
         for name in (name for name in dir(theirs) if not name.startswith("_")):
+            if name in ("submit", "asubmit"):  # a handle lives in the engine's process
+                continue
             mine, its = getattr(ours, name), getattr(theirs, name)
             if callable(its):
                 assert inspect.signature(mine).parameters == inspect.signature(its).parameters, name

@@ -13,8 +13,8 @@ from kvmem import Client, ContextLengthError, Engine
 from kvmem_core.engine import scheduler
 from kvmem_core.server.routes import status as status_routes
 from tests.server import browser as browsing
-from tests.server.browser import act, enter, row, try_every_action
-from tests.server.running import in_process, sent, serving, wait_until
+from tests.server.browser import act, enter, row, try_every_action, visit
+from tests.server.running import as_owner, in_process, sent, serving, wait_until
 from tests.server.samples import COMPLETIONS, HELLO, ODD_NAMES, at_least, metrics
 from tests.tiny import conversation, text
 
@@ -50,7 +50,7 @@ def test_it_shows_tiers_budgets_and_turns(page, tiny, tmp_path):
     page.on("request", lambda request: fetched.append(request.url))
     budgets = {"memory_budget": "64MiB", "disk_budget": "1GiB"}
     with serving(tiny(), tmp_path, **budgets) as url, Client(url) as client:
-        assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
+        assert "default-src 'none'" in visit(page, url).headers["content-security-policy"]
         expect(page.locator("#turns-note")).to_contain_text("No turns")
         client.chat(conversation(text(200, 1), "hi"), agent="resting", max_tokens=1)
         client.agents.evict("resting")
@@ -78,7 +78,7 @@ def test_names_stay_text_on_any_screen(page, url, client):
     for name in names:
         client.chat(HELLO, agent=name, max_tokens=1)
     page.set_viewport_size({"width": 380, "height": 700})
-    page.goto(url)
+    visit(page, url)
     for table in ("#agents", "#turns"):
         expect(page.locator(f"{table} .name")).to_have_text(names[::-1])
     expect(page.locator("main img, main script")).to_have_count(0)
@@ -132,7 +132,7 @@ def test_it_pins_evicts_forks_and_deletes(page, fresh):
     agent = '../<b>"研究员"</b>'
     client.chat(conversation(text(200), "Hello"), agent=agent, max_tokens=1)
     page.set_viewport_size({"width": 390, "height": 800})
-    page.goto(url)
+    visit(page, url)
     try_every_action(page, client, agent)
 
 
@@ -140,7 +140,7 @@ def test_an_action_reaches_only_the_namespace_of_its_row(page, fresh):
     url, client = fresh
     for namespace in ("red", "blue"):
         client.chat(HELLO, agent="twin", namespace=namespace, max_tokens=1)
-    page.goto(url)
+    visit(page, url)
     act(page, "red", "Delete")
     expect(page.locator("#agents tr")).to_have_count(1)
     assert [len(client.agents.list(namespace=name)) for name in ("red", "blue")] == [0, 1]
@@ -165,7 +165,7 @@ def test_search_and_paging_reach_every_agent(page, fresh, monkeypatch):
     monkeypatch.setattr(status_routes, "SHOWN_AGENTS", 2)
     for agent in ("Ölsucher 50% & co", "second", "third"):
         client.chat(HELLO, agent=agent, max_tokens=1)
-    page.goto(url)
+    visit(page, url)
     names, search = page.locator("#agents .name"), page.get_by_label("Search agents")
     expect(page.locator("#agents-note")).to_have_text("The 2 most recent of 3.")
     search.fill("ölsucher 50% &")
@@ -176,7 +176,8 @@ def test_search_and_paging_reach_every_agent(page, fresh, monkeypatch):
     page.get_by_role("button", name="Show more").click()
     expect(names).to_have_count(3)
     expect(page.get_by_role("button", name="Show more")).to_be_hidden()
-    refusal = httpx.get(f"{url}/v1/dashboard?pages=-1", trust_env=False)
+    with as_owner(url) as http:
+        refusal = http.get("/v1/dashboard?pages=-1")
     assert refusal.status_code == 400 and "pages must be" in refusal.text
 
 
@@ -185,7 +186,7 @@ def test_a_turn_is_coloured_by_what_it_lost(page, fresh):
     system = text(400)
     for prompt in (system, system, system[:-100] + text(100, 1), text(400, 2)):
         reply = client.chat(conversation(prompt, "Hello"), agent="drifting", max_tokens=1)
-    page.goto(url)
+    visit(page, url)
     expect(page.locator("#turns tr")).to_have_count(4)
     for index, colour in enumerate((RED, AMBER, GREY, GREY)):
         expect(page.locator("#turns .why").nth(index)).to_have_css("color", colour)
@@ -203,7 +204,7 @@ def test_accepted_drafts_are_shown_and_counted(page, saying, tmp_path, monkeypat
         said = say(top_logprobs=0).logprobs
         usage = say(logit_bias={said[3].token_id: -100}, max_tokens=8).usage  # which spoils a draft
         assert 0 < usage.accepted_tokens < usage.drafted_tokens
-        page.goto(url)
+        visit(page, url)
         share = f"{usage.accepted_tokens} of {usage.drafted_tokens}"
         expect(page.locator("#turns .drafts").first).to_have_text(share)
         expect(page.locator("#drafts")).to_contain_text(share)
@@ -220,7 +221,7 @@ def test_refused_and_cancelled_requests_get_a_row(page, tiny, tmp_path):
         body = {"messages": HELLO, "prompt_cache_key": "impatient", **at_least(18_000)}
         with sent(url, COMPLETIONS, body):
             wait_until(lambda: client.stats().running)
-        page.goto(url)
+        visit(page, url)
         expect(page.locator("#turns .name")).to_have_text(["impatient", "wordy"])
         cancelled, refused = page.locator("#turns tr").all()
         expect(cancelled).to_contain_text(f"Cancelled: POST {COMPLETIONS}")
@@ -233,7 +234,7 @@ def test_a_selection_survives_new_and_moving_rows(page, fresh):
     url, client = fresh
     for agent in ("chosen", "other"):
         client.chat(HELLO, agent=agent, max_tokens=1)
-    page.goto(url)
+    visit(page, url)
     row(page, "chosen").locator(".name bdi").dblclick()
     for order in (["chosen", "other"], ["other", "chosen"]):
         client.chat(HELLO, agent=order[0], max_tokens=1)
@@ -249,7 +250,7 @@ def test_a_selection_survives_new_and_moving_rows(page, fresh):
 @pytest.mark.slow
 def test_a_suspended_server_is_not_shown_as_live(page, tiny, tmp_path):
     with in_process(tiny(), tmp_path) as server:
-        page.goto(server.url)
+        page.goto(server.dashboard)
         expect(page.locator("#status")).to_have_text("Live")
         server.send_signal(signal.SIGSTOP)
         expect(page.locator("#status")).to_contain_text("does not answer", timeout=30_000)
@@ -261,7 +262,7 @@ def test_a_suspended_server_is_not_shown_as_live(page, tiny, tmp_path):
 def test_several_models_are_told_apart(page, tiny, tmp_path):
     first, second = tiny(), tiny("qwen3")
     with in_process(first, tmp_path, "--model", second) as server:
-        page.goto(server.url)
+        page.goto(server.dashboard)
         expect(page.locator("#model")).to_have_text(f"{first} · {second} (not loaded)")
         body = {"model": second, "messages": HELLO, "prompt_cache_key": "late", "max_tokens": 1}
         httpx.post(server.url + COMPLETIONS, json=body, timeout=120, trust_env=False)

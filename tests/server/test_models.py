@@ -11,7 +11,7 @@ import pytest
 import kvmem
 from kvmem import Client
 from kvmem_core.server.models import Models, share_memory
-from tests.server.running import in_process, in_thread, sent, wait_until
+from tests.server.running import as_owner, in_process, in_thread, sent, wait_until
 from tests.server.samples import COMPLETIONS, HELLO, at_least
 from tests.tiny import conversation, text
 
@@ -29,7 +29,7 @@ def serving(names, folder, at_once):
     weights = max((Path(name) / "model.safetensors").stat().st_size for name in names)
     allowance = at_once * weights + CACHES
     models = Models.open(names, allowance, cache_dir=folder, memory_budget=CACHES)
-    with in_thread(models) as url, httpx.Client(base_url=url, timeout=120) as http:
+    with in_thread(models) as url, as_owner(url) as http:
         yield url, http
 
 

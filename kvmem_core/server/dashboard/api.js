@@ -6,11 +6,18 @@ export const key = {
   forget: () => sessionStorage.removeItem("key"),
 };
 
-// Resolves to the answer's JSON. A refusal rejects with the server's message, and its `status`.
+// The address that `kvmem serve` prints carries the token, which should not stay on the screen.
+const token = new URLSearchParams(location.search).get("token");
+if (token) {
+  key.set(token);
+  history.replaceState(null, "", location.pathname);
+}
+
+// Resolves to the answer's JSON. A refusal rejects with the server's message, `status` and `code`.
 export async function call(path, options) {
   const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
   const response = await fetch(path, { headers, ...options });
   const body = await response.json();
   if (response.ok) return body;
-  throw Object.assign(new Error(body.error.message), { status: response.status });
+  throw Object.assign(new Error(body.error.message), { status: response.status, code: body.error.code });
 }

@@ -55,6 +55,8 @@ class Front:
             patience = _HEALTH_SECONDS if path == "/health" else None
             return _Relayed(self._replicas.one("", Call.of(scope)), patience)
         # The replica checks the key too. Here it keeps a stranger's body from being read.
+        if path.startswith(("/v1/agents", "/v1/dashboard")):
+            self._access.authenticate_owner(headers)
         namespace = self._access.authenticate(headers) or self._namespace
         upload = path == "/v1/agents/import"
         limit = MAX_IMPORT_BYTES if upload else bodies.MAX_BODY_BYTES

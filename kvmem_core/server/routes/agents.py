@@ -5,18 +5,18 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from kvmem_core.errors import InvalidRequestError, StorageError
 from kvmem_core.options import check_name, reject_unknown
-from kvmem_core.server.caller import Caller, WithEngines
+from kvmem_core.server.caller import Caller, WithEngines, check_owner
 from kvmem_core.server.http import bodies
 from kvmem_core.server.http.answers import as_json
 from kvmem_core.server.http.failures import RefusedError
 
-router = APIRouter(prefix="/v1/agents")
+router = APIRouter(prefix="/v1/agents", dependencies=[Depends(check_owner)])
 
 _ACTIONS = ("get", "delete", "fork", "prefetch", "evict", "pin", "unpin", "rebuild")
 _PIECE_BYTES = 1 << 20

@@ -3,11 +3,11 @@
 import collections
 from importlib import resources
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import PositiveInt
 
-from kvmem_core.server.caller import Caller, WithEngines
+from kvmem_core.server.caller import Caller, WithEngines, check_owner
 from kvmem_core.server.http.answers import as_json
 from kvmem_core.types import AgentInfo, Stats
 from kvmem_core.validation import validate
@@ -36,7 +36,7 @@ async def metrics(caller: WithEngines) -> Response:
     return Response(caller.activity.metrics(stats, agents), media_type=METRICS_TYPE)
 
 
-@router.get("/v1/dashboard")
+@router.get("/v1/dashboard", dependencies=[Depends(check_owner)])
 async def overview(caller: WithEngines, search: str = "", pages: str = "1") -> Response:
     """List the latest agents whose id or namespace has `search` in it, `pages` times 200."""
     limit = SHOWN_AGENTS * validate(PositiveInt, pages, "pages")
