@@ -1,29 +1,19 @@
 """An agent's conversations, and which of them a prompt goes on with."""
 
 import functools
-import hashlib
-import json
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
-from kvmem_core.cache.keys import Entries, Tokens, common_length
+from kvmem_core.cache.keys import Chain, Entries, Fences, Tokens, common_length, root_id
+from kvmem_core.cache.naming import Name as Name
 
 # A prompt is compared with this many of its agent's branches, however many there are.
 MATCHING = 4  # those that share the most messages with it
 RECENT = 6  # and the latest, in case its first messages were edited
-
-
-class Name(NamedTuple):
-    namespace: str
-    agent: str
-
-    @property
-    def digest(self) -> int:
-        return xxhash.xxh3_64_intdigest(json.dumps(self).encode()) >> 1  # SQLite's are signed
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +32,14 @@ class Branch:
     last_used: float
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     resumed: bool = True  # False until a second turn has continued it
+    fences: Fences = ()
+
+    def chain(self) -> Chain:
+        return Chain(root_id(self.tag, self.name.namespace, self.salt), self.tokens, self.fences)
 
     @functools.cached_property
     def digests(self) -> list[int]:
         return message_digests(self.name, self.tag, self.messages)
-
-
-def anonymous_suffix(messages: Sequence[dict[str, Any]]) -> str:
-    """Return how the id of a caller that gives none ends: with a hash of its first message."""
-    text = str(messages[0].get("content")).encode(errors="replace")
-    return f"/{hashlib.sha256(text).hexdigest()[:12]}"
 
 
 def message_digests(name: Name, tag: str, messages: Sequence[dict[str, Any]]) -> list[int]:

@@ -7,6 +7,7 @@ recurrent state there.
 
 import hashlib
 import json
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,20 @@ STATE = 255
 ID_BYTES = 20
 
 
-def _digest(data: bytes) -> bytes:
+class Fence(NamedTuple):
+    """The ids of prefixes that go past `position` cover `secret` too, so others cannot hit them."""
+
+    position: int
+    secret: str
+
+
+Fences = tuple[Fence, ...]
+
+
+def _digest(data: bytes, secrets: str = "") -> bytes:
+    if secrets:
+        data = _digest(data) + secrets.encode()
+        return hashlib.blake2b(data, digest_size=ID_BYTES, person=b"fence").digest()
     return hashlib.blake2b(data, digest_size=ID_BYTES).digest()
 
 
@@ -50,7 +64,8 @@ def common_length(a: Tokens, b: Tokens) -> int:
 class Chain:
     """A growing run of tokens, and the ids of its prefixes."""
 
-    def __init__(self, root: bytes, tokens: Tokens) -> None:
+    def __init__(self, root: bytes, tokens: Tokens, fences: Fences = ()) -> None:
+        self.fences = fences
         self._buffer = np.array(tokens, "<i4")
         self._length = len(tokens)
         self._ids = [root]  # of the prefixes that end on a page boundary
@@ -70,16 +85,21 @@ class Chain:
 
     def id_at(self, end: int) -> bytes:
         page, rest = divmod(end, PAGE)
-        ids, size = self._ids, PAGE * self._buffer.itemsize
-        if len(ids) <= page:
-            data = self._buffer[(len(ids) - 1) * PAGE : page * PAGE].tobytes()
-            for start in range(0, len(data), size):
-                ids.append(_digest(ids[-1] + data[start : start + size]))
+        ids = self._ids
+        for start in range((len(ids) - 1) * PAGE, page * PAGE, PAGE):
+            ids.append(self._extend(ids[-1], start, self._buffer[start : start + PAGE]))
         return self.id_after(page, self._buffer[end - rest : end]) if rest else ids[page]
 
     def id_after(self, pages: int, tokens: Tokens) -> bytes:
         """The id of this chain's first pages followed by up to a page of other tokens."""
-        return _digest(self.id_at(pages * PAGE) + tokens.astype("<i4").tobytes())
+        return self._extend(self.id_at(pages * PAGE), pages * PAGE, tokens.astype("<i4"))
+
+    def shared_length(self, other: "Chain") -> int:
+        """Return the length of the longest prefix that has the same id in both chains."""
+        if self._ids[0] != other._ids[0]:
+            return 0
+        apart = [fence.position for fence in set(self.fences) ^ set(other.fences)]
+        return min([common_length(self.tokens, other.tokens), *apart])
 
     def key(self, part: int, end: int) -> bytes:
         return key_of(self.id_at(end), part)
@@ -105,3 +125,10 @@ class Chain:
         parts += [STATE] if spec.state and position else []
         rest = {self.key(part, position): position for part in parts}
         return self.full_pages(spec, position) | rest
+
+    def _extend(self, prefix_id: bytes, start: int, tokens: Tokens) -> bytes:
+        secrets = ""
+        for fence in self.fences:
+            if start <= fence.position < start + len(tokens):
+                secrets += fence.secret
+        return _digest(prefix_id + tokens.tobytes(), secrets)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.naming import Name, scoped_agent
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import CapacityError, StorageError
 from kvmem_core.options import check_name
@@ -133,7 +133,10 @@ class Agents:
         self._save(name)
         branches = self._worker.offload(lambda: stored.branches(self._store, name))
         for branch in branches:
-            self._prime(branch.messages, **branch.rendering, agent=id, namespace=name.namespace)
+            options = dict(branch.rendering)
+            if scoped_agent(id, options.get("user"), options.get("cache_salt")) != id:
+                options |= {"user": None, "cache_salt": None}  # it was forked under a plain id
+            self._prime(branch.messages, **options, agent=id, namespace=name.namespace)
         self._save(name)
         others = [branch.id for branch in branches if branch.tag != tag]
         self._worker.offload(lambda: stored.drop_branches(self._store, others))

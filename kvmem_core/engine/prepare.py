@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvmem_core.cache.branch import Name, anonymous_suffix
+from kvmem_core.cache.keys import Fence, Fences
+from kvmem_core.cache.naming import Name, default_agent, scoped_agent, text_hash
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.request import Request
@@ -14,12 +15,14 @@ from kvmem_core.options import Messages, Options
 from kvmem_core.tiers.turn import Conversation, Turn
 
 if TYPE_CHECKING:
+    from kvmem_core.chat.prompt.prompt import Prompt
     from kvmem_core.engine.core import Core
 
-# The options that can change a prompt's tokens. A branch keeps them, to be rebuilt.
+# The options that can change a prompt's tokens or keys. A branch keeps them, to be rebuilt.
 _RENDERING = (
     *("tool_choice", "response_format", "reasoning"),
     *("reasoning_effort", "reasoning_budget", "template_args"),
+    *("user", "cache_salt"),
 )
 
 
@@ -55,16 +58,18 @@ def prepare(
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
     rendering["template_date"] = options.template_date and options.template_date.isoformat()
+    agent = options.agent or default_agent(prompt.messages)
     conversation = Conversation(
         name=Name(
             options.namespace or core.config.namespace,
-            options.agent or default_agent(prompt.messages),
+            scoped_agent(agent, options.user, options.cache_salt),
         ),
         tokens=tokens,
         stem=lambda: prompt.end,
         marks=() if core.pages.spec.rewinds else (*prompt.boundaries(), prompt.end),
         messages=prompt.messages,
         rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
+        fences=_fences(prompt, options),
     )
     request = Request(Turn(conversation, generate), None, started, options.timeout, core.model.name)
     if generate:
@@ -87,7 +92,11 @@ def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
         raise InvalidRequestError(f"the options are not plain JSON: {error}") from error
 
 
-def default_agent(messages: list[dict[str, Any]]) -> str:
-    """Make an id for a caller that gives none: from the system prompt, else the first message."""
-    kind = "system" if messages[0]["role"] in ("system", "developer") else "chat"
-    return kind + anonymous_suffix(messages)
+def _fences(prompt: "Prompt", options: Options) -> Fences:
+    """A salt keeps the whole prompt from others. An end user shares the system prompt and tools."""
+    fences = []
+    if options.cache_salt:
+        fences.append(Fence(0, text_hash(f"salt {options.cache_salt}")))
+    if options.user:
+        fences.append(Fence(prompt.boundaries()[0], text_hash(f"user {options.user}")))
+    return tuple(fences)

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.keys import Chain, Tokens, is_page, part_of, root_id
+from kvmem_core.cache.keys import Chain, Fences, Tokens, is_page, part_of, root_id
 from kvmem_core.cache.prefix import Hit, longest_prefix
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.cache.storage import Rows
 from kvmem_core.errors import InvalidRequestError
-from kvmem_core.remote.entry import Entry, File, chain_of, retag
+from kvmem_core.remote.entry import Entry, File, retag
 from kvmem_core.remote.layout import Shelf
 from kvmem_core.store import agents, files
 from kvmem_core.store.store import Save, Store
@@ -36,6 +36,7 @@ class Fetch:
     tag: str
     salt: str
     tokens: Tokens
+    fences: Fences
     limit: int
     marks: tuple[int, ...]
     local: Hit
@@ -68,7 +69,7 @@ def _condemn(shelf: Shelf, fetch: Fetch, name: str, cause: object) -> None:
 
 def _plan(store: Store, entry: Entry, fetch: Fetch) -> tuple[Branch, Wanted] | None:
     salt = entry.salt if fetch.newcomer and entry.salt else fetch.salt
-    chain = Chain(root_id(fetch.tag, entry.name.namespace, salt), fetch.tokens)
+    chain = Chain(root_id(fetch.tag, entry.name.namespace, salt), fetch.tokens, fetch.fences)
     best, plan = fetch.local.position if salt == fetch.salt else 0, None
     for remote in (branch for branch in entry.branches if branch.salt == salt):
         branch, origins = retag(remote, fetch.tag)
@@ -90,7 +91,7 @@ def _copy(
 ) -> tuple[set[File], bool]:
     """Returns the files that were not there, and whether another plan is needed."""
     # It replaces no local branch, since it may stay incomplete. The turn will replace them all.
-    id = hashlib.sha256(chain_of(branch).id_at(len(branch.tokens)) + shelf.folder.encode())
+    id = hashlib.sha256(branch.chain().id_at(len(branch.tokens)) + shelf.folder.encode())
     branch = dataclasses.replace(branch, id=id.hexdigest()[:32], last_used=time.time())
     rows: dict[bytes, Rows] = {}
     missing: set[File] = set()

@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from kvmem_core.cache.branch import Branch, Name
-from kvmem_core.cache.keys import Chain, part_of, root_id
+from kvmem_core.cache.keys import part_of
 from kvmem_core.store import manifest
 from kvmem_core.store.database import NewerFormatError
 from kvmem_core.store.files import FORMAT_VERSION, NAME, DamageError
@@ -46,14 +46,10 @@ class Entry:
         }
 
 
-def chain_of(branch: Branch) -> Chain:
-    return Chain(root_id(branch.tag, branch.name.namespace, branch.salt), branch.tokens)
-
-
 def retag(branch: Branch, tag: str) -> tuple[Branch, dict[bytes, bytes]]:
     """The branch under another tag, and the old key for each of its new ones."""
     new = dataclasses.replace(branch, tag=tag, entries={})
-    before, after, origins = chain_of(branch), chain_of(new), {}
+    before, after, origins = branch.chain(), new.chain(), {}
     for key, end in branch.entries.items():
         # During a long save, a stored branch also holds keys of its next turn.
         if end <= len(before) and before.key(part_of(key), end) == key:
@@ -133,7 +129,7 @@ def _add_branch(entry: Entry, stored: Any, files: list[File]) -> None:
         last_used=real(stored["last_used"]),
         **manifest.read_description(stored, len(tokens)),
     )
-    chain = chain_of(branch)
+    chain = branch.chain()
     for part, end, number in stored["entries"]:
         key = chain.key(whole(part, 0, 255), whole(end, 1, len(tokens)))
         branch.entries[key] = end

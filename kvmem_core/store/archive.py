@@ -200,7 +200,9 @@ class _Archive:
         """Each branch under new keys, with the rows that no earlier branch brought."""
         seen: set[bytes] = set()
         for number, stored in enumerate(self._branches):
-            chain = Chain(root_id(tag, name.namespace, salt), self._tokens(number))
+            tokens = self._tokens(number)
+            description = read_description(stored, len(tokens))
+            chain = Chain(root_id(tag, name.namespace, salt), tokens, description["fences"])
             entries = {}
             groups: dict[tuple[str, int, int], list[tuple[bytes, int]]] = {}
             for part, end, tensor, row in sorted(stored["entries"]):
@@ -217,7 +219,7 @@ class _Archive:
                 tokens=chain.tokens,
                 entries=entries,
                 last_used=time.time(),
-                **read_description(stored, len(chain)),
+                **description,
             )
             yield branch, (b for file, rows in groups.items() for b in self._read(file[0], rows))
 

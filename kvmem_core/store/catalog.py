@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from kvmem_core.cache.branch import Branch, Name
-from kvmem_core.cache.keys import Entries
+from kvmem_core.cache.keys import Entries, Fence
 from kvmem_core.store import index
 from kvmem_core.store.files import DamageError
 from kvmem_core.types import AgentInfo
@@ -105,7 +105,7 @@ def list_agents(sql: Connection, namespace: str | None, agent: str | None) -> li
 
 def _pieces(branch: Branch) -> dict[tuple[str, int], bytes]:
     """Cut a branch so that a turn changes few pieces: the history is not written again."""
-    head = [branch.salt, branch.stem, branch.checkpoints, branch.rendering]
+    head = [branch.salt, branch.stem, branch.checkpoints, branch.rendering, *branch.fences]
     pieces = {("head", 0): json.dumps(head).encode()}
     for number, message in enumerate(branch.messages):
         pieces["message", number] = json.dumps(message, ensure_ascii=False).encode(errors="replace")
@@ -152,7 +152,7 @@ def read_branch(sql: Connection, id: str) -> Branch:
     )
     if _checksum(head + messages + tokens) != checksum or len(head) != 1:
         raise DamageError("it fails its checksum")
-    salt, stem, checkpoints, rendering = json.loads(head[0])
+    salt, stem, checkpoints, rendering, *fences = json.loads(head[0])
     return Branch(
         name=Name(namespace, agent),
         tag=tag,
@@ -166,6 +166,7 @@ def read_branch(sql: Connection, id: str) -> Branch:
         last_used=last_used,
         id=id,
         resumed=unresumed is None,
+        fences=tuple(Fence(*fence) for fence in fences),
     )
 
 

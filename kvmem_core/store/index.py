@@ -68,17 +68,6 @@ def matching(sql: Connection, name: Name, digests: Sequence[int]) -> list[Versio
     return sharing(digests[depth - 1]) if depth else []
 
 
-def latest_unnamed(sql: Connection, namespace: str, count: int) -> list[str]:
-    """Return the latest branch's id for some recently used agents whose ids end in a hash."""
-    rows = sql.execute(
-        """SELECT id, max(last_used) AS used FROM
-            (SELECT * FROM branches ORDER BY last_used DESC LIMIT 256)
-        WHERE namespace = ? AND agent GLOB ? GROUP BY agent ORDER BY used DESC LIMIT ?""",
-        (namespace, "*/" + "[0-9a-f]" * 12, count),
-    )
-    return [id for id, _ in rows]
-
-
 def next_victim(sql: Connection, spare: Collection[str]) -> Version | None:
     """Return the branch to evict next. Pinned agents have none."""
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from kvmem_core.cache.branch import Branch
+from kvmem_core.cache.keys import Fence
 from kvmem_core.options import check_name
 from kvmem_core.store.models import ModelRecord
 
@@ -37,6 +38,7 @@ def describe(branch: Branch) -> dict[str, Any]:
         "rendering": branch.rendering,
         "stem": branch.stem,
         "checkpoints": branch.checkpoints,
+        "fences": branch.fences,
     }
 
 
@@ -51,4 +53,5 @@ def read_description(stored: Any, length: int) -> dict[str, Any]:
         "rendering": stored["rendering"],
         "stem": whole(stored["stem"], 0, length),
         "checkpoints": tuple(whole(position, 0, length) for position in stored["checkpoints"]),
+        "fences": tuple(Fence(int(at), str(secret)) for at, secret in stored.get("fences", ())),
     }

@@ -29,7 +29,6 @@ class Lookup:
     digests: Sequence[int] = ()
     resumes: bool = False  # it has had a turn before
     loss: str = ""  # why its stored branch cannot be used, if that is known
-    cousin: Branch | None = None  # an unnamed caller's branch under its former system prompt
 
 
 @dataclass(eq=False)
@@ -85,7 +84,9 @@ class Agent:
         return lost
 
     def texts(self) -> Iterator[Tokens]:
-        """Yield the tokens of some of its branches, latest first."""
+        """Yield the tokens of some of its branches, latest first, to draft from."""
+        if self.name.is_default:  # the count of accepted drafts would spell out a stranger's text
+            return iter(())
         return (held.branch.tokens for held in itertools.islice(reversed(self.held.values()), 64))
 
     def shared_messages(self, digests: Sequence[int]) -> int:

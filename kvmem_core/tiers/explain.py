@@ -13,14 +13,20 @@ from kvmem_core.types import CacheInfo, Match, Source
 DAMAGED = "a cache file was damaged"
 UNREADABLE = "the cache folder could not be read just now"
 DROPPED = "its stored conversation was dropped (evicted to keep within disk_budget)"
+_STRANGER = (
+    "this is a conversation's first turn, or its text has changed "
+    "(only an agent with an id is told where)"
+)
 
 
 def cache_info(
     spec: CacheSpec, turn: Turn, branches: list[Branch], hit: Hit, from_disk: bool
 ) -> CacheInfo:
     """Describe what an admitted turn reuses. `branches` are its agent's nearest, oldest first."""
-    tokens, reused = turn.prompt.tokens, hit.position
+    tokens, reused = turn.prompt.tokens, turn.cached_tokens
     own = [branch for branch in reversed(branches) if branch.salt == turn.agent.salt]
+    if turn.agent.name.is_default:
+        own = [branch for branch in own if is_own(turn, branch)]
     best = max(own, key=lambda branch: common_length(branch.tokens, tokens), default=None)
     match, cause, had = _cause(spec, turn, best, bool(branches), reused)
     reason = f"Reused {reused} of {len(tokens)} tokens" if reused else "Nothing was reused"
@@ -34,11 +40,19 @@ def cache_info(
     return CacheInfo(turn.agent.name.agent, source, match if reused else "miss", reason, lost)
 
 
-def resembles(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether one system message may be an edit of the other: half is in the same place."""
-    a, b = (str(message.get("content") or "") for message in (old, new))
-    same = _common_characters(a, b) + _common_characters(a[::-1], b[::-1])
-    return 2 * same >= max(len(a), len(b))
+def is_own(turn: Turn, branch: Branch) -> bool:
+    """Whether the caller has shown that it knows a branch's text, by sending it unchanged."""
+    prompt = turn.prompt
+    has_prompt = common_length(branch.tokens, prompt.tokens) >= branch.stem
+    return has_prompt and _extends(prompt.messages, branch)
+
+
+def reported_tokens(turn: Turn, branches: list[Branch], hit: Hit) -> int:
+    """Return the count of reused tokens. Of a stranger's text, only whole pages are counted."""
+    if not turn.agent.name.is_default or any(is_own(turn, branch) for branch in branches):
+        return hit.position
+    system_end = min(turn.prompt.marks, default=0)
+    return max(hit.position - hit.position % PAGE, system_end if system_end <= hit.position else 0)
 
 
 def _cause(
@@ -57,10 +71,8 @@ def _cause(
         return "diverge", f"the model changed ({what}) since the last turn", had
     if lookup.loss and not (continues and lookup.loss != DROPPED and reused > common - PAGE):
         return "diverge", lookup.loss, len(tokens)
-    if lookup.cousin:
-        change = _first_change(lookup.cousin.messages[:1], messages)
-        cause = f"the system prompt changed, which gives a caller with no id a new one: {change}"
-        return "diverge", cause, len(lookup.cousin.tokens)
+    if not best and agent.name.is_default:
+        return "diverge", _STRANGER, 0
     if not best and has_branches:
         return "diverge", "share_prefixes changed since the last turn", had
     if not best:

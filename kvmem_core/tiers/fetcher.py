@@ -49,6 +49,7 @@ class Fetcher:
             tag=self._residents.tag,
             salt=agent.salt,
             tokens=turn.prompt.tokens,
+            fences=turn.prompt.fences,
             limit=turn.limit,
             marks=turn.prompt.marks,
             local=hit,
@@ -70,7 +71,9 @@ class Fetcher:
         if fetch.salt != agent.salt and len(turns) == agent.users:
             agent.salt = fetch.salt
             for turn in turns:
-                turn.chain = Chain(self._residents.root(agent), turn.prompt.tokens)
+                turn.chain = Chain(
+                    self._residents.root(agent), turn.prompt.tokens, turn.prompt.fences
+                )
         for turn in turns:
             turn.fetching = False
             turn.fetched |= fetch.keys

@@ -4,15 +4,14 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-import itertools
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping
 from sqlite3 import Connection
 from typing import Any
 
-from kvmem_core.cache.branch import RECENT, Branch, Name, anonymous_suffix, message_digests
-from kvmem_core.cache.keys import Chain, Entries, root_id
+from kvmem_core.cache.branch import RECENT, Branch, Name, message_digests
+from kvmem_core.cache.keys import Entries, root_id
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
 from kvmem_core.errors import StorageError
@@ -63,15 +62,12 @@ class Residents:
                     self.forget(name)
                 agent = self._agent(name)
                 self._refresh(sql, agent, lookup, branches)
-                if not agent.seen and not agent.salt and _is_unnamed(name, messages):
-                    lookup.cousin = self._cousin(sql, name.namespace, messages[0])
         except StorageError:  # what memory knows is still right
             agent, lookup.loss = self._agent(name), explain.UNREADABLE
         return agent, lookup
 
     def needs(self, branch: Branch) -> Entries:
-        chain = Chain(root_id(branch.tag, branch.name.namespace, branch.salt), branch.tokens)
-        return chain.entries(self._pages.spec, len(chain))
+        return branch.chain().entries(self._pages.spec, len(branch.tokens))
 
     def root(self, agent: Agent) -> bytes:
         return root_id(self.tag, agent.name.namespace, agent.salt)
@@ -210,17 +206,6 @@ class Residents:
         if index.was_evicted(sql, lookup.digests[agent.shared_messages(lookup.digests) :]):
             lookup.loss, lookup.resumes = explain.DROPPED, True
 
-    def _cousin(self, sql: Connection, namespace: str, system: dict[str, Any]) -> Branch | None:
-        """Find the branch of a recent unnamed caller whose system prompt was nearly this one."""
-        recent = itertools.islice(reversed(self.agents.values()), 4 * RECENT)
-        held = (a.latest.branch for a in recent if a.latest and a.name.namespace == namespace)
-        ids = index.latest_unnamed(sql, namespace, RECENT)
-        for branch in itertools.chain(held, (self._store.read_branch(sql, id) for id in ids)):
-            unnamed = branch and _is_unnamed(branch.name, branch.messages)
-            if branch and unnamed and explain.resembles(branch.messages[0], system):
-                return branch
-        return None
-
     def _add(self, held: Held, older: list[Held]) -> None:
         index, agent = self._pages.index, held.agent
         keys = held.branch.entries.keys() & index.keys()
@@ -257,9 +242,3 @@ class Residents:
                 del self.agents[agent.name]
                 for held in list(agent.held.values()):
                     self._drop(held)
-
-
-def _is_unnamed(name: Name, messages: list[dict[str, Any]]) -> bool:
-    """Whether an id was made from a system prompt."""
-    system = bool(messages) and messages[0]["role"] == "system"
-    return system and name.agent.endswith(anonymous_suffix(messages))

@@ -203,7 +203,7 @@ class Tiers:
         prompt = turn.prompt
         agent, lookup = self.residents.look_up(prompt.name, prompt.messages, turn.created)
         turn.agent, turn.lookup = agent, lookup
-        turn.chain = Chain(self.residents.root(agent), prompt.tokens)
+        turn.chain = Chain(self.residents.root(agent), prompt.tokens, prompt.fences)
         agent.users += 1
         if not turn.background:
             for branch in continued(agent.near(lookup.digests), prompt.tokens):
@@ -224,6 +224,8 @@ class Tiers:
                 turn.lookup.loss = explain.UNREADABLE
             return [key for key in keys if key in self.pages.index or key in places]
 
+        if turn.agent.name.is_default:  # a page cut where the texts part would show that place
+            branches = [branch for branch in branches if explain.is_own(turn, branch)]
         spec, marks = self.pages.spec, turn.prompt.marks
         return longest_prefix(spec, turn.chain, turn.limit, branches, marks, available), places
 
@@ -238,8 +240,9 @@ class Tiers:
     def _follow(self, turn: Turn, hit: Hit) -> bool:
         """Have the turn wait for an admitted one that is about to compute the same prefix."""
         for other in self._admitted:
-            if other.sequence.remaining > 1 and other.chain.id_at(0) == turn.chain.id_at(0):
-                end = common_length(other.chain.tokens, turn.chain.tokens[:-1]) // PAGE * PAGE
+            if other.sequence.remaining > 1:
+                end = min(other.chain.shared_length(turn.chain), len(turn.chain) - 1)
+                end -= end % PAGE
                 if not self.pages.spec.rewinds:
                     end = max((mark for mark in other.prompt.marks if mark < end + PAGE), default=0)
                 if end > other.sequence.length and end >= hit.position + 2 * PAGE:
@@ -290,8 +293,8 @@ class Tiers:
         self._admitted.append(turn)
         loading = not all(page.ready for page in pages.values())
         if turn.cache is None:  # else it was moved out for a while, and is back
+            turn.cached_tokens = explain.reported_tokens(turn, branches, hit)
             turn.cache = explain.cache_info(self.pages.spec, turn, branches, hit, loading)
-            turn.cached_tokens = hit.position
         return "loading" if loading else "ready"
 
     def _branch(self, turn: Turn, messages: list[dict[str, Any]]) -> tuple[Held, list[Branch]]:
@@ -318,6 +321,7 @@ class Tiers:
             rendering=prompt.rendering,
             last_used=after if turn.background and agent.latest else max(after, time.time()),
             resumed=turn.lookup.resumes or any(branch.resumed for branch in replaced),
+            fences=prompt.fences,
         )
         if replaced:
             branch = dataclasses.replace(branch, id=replaced[0].id)

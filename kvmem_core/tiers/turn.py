@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvmem_core.cache.branch import Name
-from kvmem_core.cache.keys import Chain, Tokens
+from kvmem_core.cache.keys import Chain, Fences, Tokens
 from kvmem_core.cache.sequence import CachedSequence
 from kvmem_core.remote.download import Fetch
 from kvmem_core.tiers.agent import Agent, Lookup
@@ -23,6 +23,7 @@ class Conversation:
     marks: tuple[int, ...]  # where to take checkpoints
     messages: list[dict[str, Any]]
     rendering: dict[str, Any]
+    fences: Fences = ()
 
 
 @dataclass(eq=False)

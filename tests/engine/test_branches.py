@@ -80,23 +80,6 @@ def test_a_disk_full_of_idle_conversations_still_admits_new_ones(tmp_path):
     assert kept[:4] == ["new2", "new1", "new0", "old79"] and "old0" not in kept
 
 
-def test_an_unnamed_callers_changed_system_prompt_is_named(tiny, tmp_path):
-    def at(hour):
-        return conversation(f"{SYSTEM} It is {hour} o'clock. {SYSTEM}", "hi")
-
-    with Engine(tiny(), cache_dir=tmp_path) as engine:
-        assert "first turn" in ask(engine, at(1)).cache.reason
-        assert "system prompt changed" in ask(engine, at(2)).cache.reason
-        assert "first turn" in ask(engine, conversation(text(200, 1), "hi")).cache.reason
-        assert "first turn" in ask(engine, at(3), agent="named").cache.reason
-    with Engine(tiny(), cache_dir=tmp_path) as engine:
-        cache = ask(engine, at(4)).cache
-        assert "messages[0] (system) differs at character 107" in cache.reason
-        assert cache.lost_tokens > 100
-        other = ask(engine, [at(4)[0], {"role": "user", "content": text(90)}]).cache
-        assert "another conversation" in other.reason and not other.lost_tokens
-
-
 def test_listing_agents_holds_up_no_turn(tiny, tmp_path):
     with Engine(tiny(), cache_dir=tmp_path) as engine:
         ask(engine, conversation(SYSTEM, "hi"), agent="a")

@@ -18,8 +18,8 @@ from pydantic import (
     model_validator,
 )
 
+from kvmem_core.cache.naming import default_agent
 from kvmem_core.chat.prompt.messages import clean_messages
-from kvmem_core.engine.prepare import default_agent
 from kvmem_core.options import check_name
 from kvmem_core.server.http.failures import RefusedError, unsupported
 from kvmem_core.validation import invalid_request, must_be, validate

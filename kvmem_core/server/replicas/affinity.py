@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvmem_core import wire
-from kvmem_core.engine.prepare import default_agent
+from kvmem_core.cache.naming import default_agent
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.server.protocols.fields import Json, agent_id, first_message
 from kvmem_core.server.protocols.messages.request import MessageRequest
