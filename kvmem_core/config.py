@@ -1,22 +1,24 @@
 """An engine's settings, from arguments and `KVMEM_<NAME>` variables."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
 import platformdirs
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import BeforeValidator, ByteSize, Field, PlainValidator, StrictInt
 
-from kvmem_core.options import Name
+from kvmem_core.options import Label
 from kvmem_core.validation import must_be, reject_unknown, validate
 
 
 class EngineArguments(TypedDict, total=False):
-    """The keywords of `Engine`. None means the environment's value, else the default."""
+    """The keywords of `Engine`. None means the environment's value, else the default.
+
+    Type checkers cannot derive this from `Config`, so a test keeps their names the same.
+    """
 
     cache_dir: str | os.PathLike[str] | None
     namespace: str | None
@@ -38,17 +40,13 @@ class EngineArguments(TypedDict, total=False):
     speculate: bool | None
 
 
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _URL = re.compile(r"s3://[\w.-]+(/(?!\.\.?(/|$))[^/?#]+)*|file:///.+")
 
 
-def _bytes(value: Any) -> Any:
-    """Unlike pydantic's `ByteSize`, this takes "2G" and "2Gi", and refuses text after the unit."""
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        value = float(number) * (1024 if binary else 1000) ** power
-    return int(value) if isinstance(value, float) and 0 <= value < math.inf else value
+class _ByteSize(ByteSize):
+    """pydantic ignores what follows a size, so it would read "1,5GB" as one byte."""
+
+    byte_string_re = re.compile(ByteSize.byte_string_pattern + "$")
 
 
 def _absolute(value: Any) -> Path:
@@ -79,9 +77,8 @@ _Flag = Annotated[bool, _typed]
 _Count = Annotated[StrictInt, Field(ge=1), _typed]
 _Path = Annotated[Path, BeforeValidator(_absolute)]
 _Size = Annotated[
-    StrictInt,
-    Field(ge=0),
-    BeforeValidator(_bytes),
+    int,
+    PlainValidator(lambda value: int(validate(_ByteSize, _as_typed(value)))),
     must_be("bytes or a size such as '2GiB'"),
 ]
 
@@ -91,7 +88,7 @@ class Config:
     """Checked `EngineArguments`. What is still None is chosen once the device is known."""
 
     cache_dir: _Path = field(default_factory=lambda: platformdirs.user_cache_path("kvmem"))
-    namespace: Name = "default"
+    namespace: Label = "default"
     kv_bits: Annotated[Literal[4, 8, 16], _typed] = 4
     memory_budget: _Size | None = None
     disk_budget: _Size = 20 * 2**30
@@ -105,14 +102,14 @@ class Config:
     prefetch: _Flag = True
     progress: _Flag | None = None
     context_length: _Count | None = None
-    revision: Name | None = None
+    revision: Label | None = None
     wire_weights: _Flag = True
     speculate: _Flag = True
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Config":
         """Validate an engine's keywords. The environment fills in those missing or None."""
-        reject_unknown(arguments, list(cls.__annotations__))
+        reject_unknown(arguments, ENGINE_OPTIONS)
         values = {}
         for name, kind in cls.__annotations__.items():
             variable = f"KVMEM_{name.upper()}"
@@ -121,6 +118,9 @@ class Config:
             elif os.environ.get(variable):
                 values[name] = validate(kind, os.environ[variable], variable)
         return cls(**values)
+
+
+ENGINE_OPTIONS = tuple(option.name for option in fields(Config))
 
 
 def parse_size(name: str, value: Any) -> int:

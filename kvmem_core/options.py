@@ -26,7 +26,10 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class ChatArguments(TypedDict, total=False):
-    """The keywords of `chat` and its kin. None always means the default."""
+    """The keywords of `chat` and the calls like it. None always means the default.
+
+    Type checkers cannot derive this from `Options`, so a test keeps their names the same.
+    """
 
     agent: str | None
     namespace: str | None
@@ -80,7 +83,7 @@ def _between(low: float, high: float) -> Any:
 
 
 # Agent ids and namespaces may be any text: they never become paths.
-Name = Annotated[StrictStr, Field(max_length=limits.MAX_NAME_CHARS), AfterValidator(_not_empty)]
+Label = Annotated[StrictStr, Field(max_length=limits.MAX_NAME_CHARS), AfterValidator(_not_empty)]
 _Count = Annotated[StrictInt, Field(ge=0)]
 _Share = Annotated[StrictFloat, *_between(0, 1)]
 _Penalty = Annotated[StrictFloat, *_between(-2, 2)]
@@ -101,12 +104,12 @@ _Date = Annotated[
 
 @dataclass(frozen=True)
 class Options:
-    """Checked `ChatArguments`. The chat format checks the tools and formats, which it knows."""
+    """Checked `ChatArguments`. The tools and formats are checked later, by the chat format."""
 
-    agent: Name | None = None
-    namespace: Name | None = None
-    user: Name | None = None
-    cache_salt: Name | None = None
+    agent: Label | None = None
+    namespace: Label | None = None
+    user: Label | None = None
+    cache_salt: Label | None = None
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     temperature: Annotated[StrictFloat, *_between(0, 100)] = 0.7
     top_p: _Share = 1.0
@@ -122,7 +125,7 @@ class Options:
     parallel_tool_calls: StrictBool = True
     response_format: SkipValidation[Mapping[str, Any] | None] = None
     reasoning: StrictBool | None = None
-    reasoning_effort: Name | None = None
+    reasoning_effort: Label | None = None
     reasoning_budget: _Count | None = None
     template_args: dict[StrictStr, JsonValue] | None = None
     template_date: _Date | None = None
@@ -135,13 +138,16 @@ class Options:
         cls, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> "Options":
         """Validate a call's keywords. `defaults` fills in those that are missing or None."""
-        reject_unknown(arguments, [field.name for field in fields(cls)])
+        reject_unknown(arguments, REQUEST_OPTIONS)
         given = {name: value for name, value in arguments.items() if value is not None}
         if "reasoning_effort" in given:  # also for templates that know only on and off
             given.setdefault("reasoning", given["reasoning_effort"] not in ("none", "minimal"))
         return validate(cls, {**(defaults or {}), **given})
 
 
+REQUEST_OPTIONS = tuple(option.name for option in fields(Options))
+
+
 def check_name(what: str, value: Any) -> str:
     """Validate an agent id or a namespace. Errors call it `what`."""
-    return validate(Name, value, what)
+    return validate(Label, value, what)

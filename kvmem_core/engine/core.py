@@ -28,6 +28,8 @@ class Core:
     ) -> None:
         self.config = config
         self.model = model = Model(name, config, store.memo)
+        self.share = model.share
+        self.context_length = model.context_length
         self.chat = ChatFormat(model.tokenizer, model.vocab_size)
         # With no disk, no tag outlives the process, so the weights need not be read again.
         content = model.content_hash() if store.folder else "unsaved"
@@ -61,14 +63,14 @@ class Core:
     @property
     def capacity(self) -> int:
         """The longest sequence that the memory budget holds, alone."""
-        lengths = range(1, self.model.context_length + 1)
-        return bisect.bisect_right(lengths, self.model.share.entitled, key=self.peak_bytes)
+        lengths = range(1, self.context_length + 1)
+        return bisect.bisect_right(lengths, self.share.entitled, key=self.peak_bytes)
 
     def step(self) -> bool:
         """Plan a step, run it, and commit it. Returns whether anything happened."""
         before = self.scheduler.requests
         if self.config.memory_budget is None:  # other engines come and go
-            self.pages.budget = self.model.share.budget
+            self.pages.budget = self.share.budget
         plans = [self.scheduler.plan()]
         busy = bool(plans[0]) or before != self.scheduler.requests
         while plans and (plan := plans.pop()):

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Mapping
+from collections.abc import AsyncGenerator, Generator, Hashable, Mapping
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -12,7 +14,7 @@ from kvmem_core.config import Config, EngineArguments
 from kvmem_core.engine.agents import Agents
 from kvmem_core.engine.handle import Handle
 from kvmem_core.engine.prepare import prepare
-from kvmem_core.engine.request import Kind, Request
+from kvmem_core.engine.request import Request, Status
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import (
     StorageError,
@@ -29,10 +31,8 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> None:
-        if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-            raise UnsupportedModelError(f"model must be a hub id or a folder, not {model!r}")
+        self.model = _model_name(model)
         config = Config.parse(options)
-        self.model = os.fspath(model)
         self.namespace = config.namespace
         self._worker = worker = Worker(self.model, config)
         self.context_length: int = worker.core.model.context_length
@@ -40,10 +40,32 @@ class Engine:
         # An engine that nobody holds any more saves its turns and frees the model.
         weakref.finalize(self, worker.stop).atexit = False
 
+    @staticmethod
+    def settings_key(model: str | os.PathLike[str], **options: Unpack[EngineArguments]) -> Hashable:
+        """Return a key that is equal for arguments that would open the same engine.
+
+        Defaults and `KVMEM_*` variables are filled in, and paths resolved. Nothing is loaded.
+        """
+        name = _model_name(model)
+        config = Config.parse(options)
+        folder = os.path.expanduser(name)
+        if os.path.isdir(folder):
+            name = os.path.realpath(folder)
+        elif config.revision is None:
+            config = dataclasses.replace(config, revision="main")
+        settings = vars(config).values()
+        return name, *(os.path.realpath(s) if isinstance(s, Path) else s for s in settings)
+
     @property
     def closed(self) -> bool:
         """Whether it takes no more calls: it was closed, or its worker has died."""
         return self._worker.closed
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens of a prompt and its reply that fit the context and the memory budget."""
+        # The last token of a reply is never cached.
+        return min(self.context_length, self._worker.open_core().capacity + 1)
 
     @property
     def agents(self) -> Agents:
@@ -113,23 +135,29 @@ class Engine:
         return self._chat.render(messages, Options.parse(options))
 
     def stats(self) -> Stats:
-        """Return the memory and disk in use against their budgets, and the requests in flight."""
-        store, shared = self._worker.store, self._worker.shared
+        """Return the memory and disk in use against their budgets, and the requests in flight.
+
+        It does not wait for the step that the model is in.
+        """
+        core = self._worker.open_core()
+        store = self._worker.store
+        shared = self._worker.shared
         disk_bytes = uploads = 0
         with contextlib.suppress(StorageError):
-            disk_bytes, uploads = self._worker.offload(
-                lambda: (store.usage() if store.folder else 0, shared.pending() if shared else 0)
-            )
-        return self._worker.call(
-            lambda core: Stats(
-                memory_bytes=core.pages.used,
-                memory_budget=core.model.share.budget,
-                disk_bytes=disk_bytes,
-                disk_budget=core.config.disk_budget,
-                running=sum(request.kind is Kind.CALL for request in core.scheduler.running),
-                waiting=sum(request.kind is Kind.CALL for request in core.scheduler.waiting),
-                pending_uploads=uploads,
-            )
+            if store.folder:
+                disk_bytes = self._worker.offload(store.usage)
+            if shared:
+                uploads = self._worker.offload(shared.pending)
+        statuses = [request.status for request in self._worker.unfinished()]
+        waiting = statuses.count(Status.WAITING)
+        return Stats(
+            memory_bytes=core.pages.used,
+            memory_budget=core.share.budget,
+            disk_bytes=disk_bytes,
+            disk_budget=core.config.disk_budget,
+            running=len(statuses) - waiting,
+            waiting=waiting,
+            pending_uploads=uploads,
         )
 
     def flush(self) -> None:
@@ -141,8 +169,7 @@ class Engine:
         self._worker.begin(
             lambda core, done: core.scheduler.after_idle_prefills(lambda: core.tiers.flush(done))
         )
-        if shared := self._worker.shared:
-            self._worker.offload(lambda: shared.flush(give_up=lambda: self.closed))
+        self._worker.wait_for_uploads()
 
     def close(self) -> None:
         """Save every finished turn and free the model. Requests still running get an error.
@@ -174,3 +201,9 @@ class Engine:
     def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
         with Handle(request, self._worker, self) as handle:
             yield from handle
+
+
+def _model_name(model: object) -> str:
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise UnsupportedModelError(f"model must be a hub id or a folder, not {model!r}")
+    return os.fspath(model)

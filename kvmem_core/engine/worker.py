@@ -9,7 +9,6 @@ import functools
 import logging
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -80,12 +79,16 @@ class Worker:
         return core
 
     def submit(self, request: Request) -> None:
-        self._requests -= {r for r in list(self._requests) if r.status is Status.FINISHED}
+        self._requests -= {r for r in self._requests.copy() if r.status is Status.FINISHED}
         if len(self._requests) >= limits.MAX_QUEUED_REQUESTS:
             raise QueueFullError(f"{len(self._requests)} requests are already in the queue")
         self._requests.add(request)  # before the check, so that the worker's end cannot miss it
         self.check_open()
         self._inbox.put(lambda: None if self._closed else self.core.scheduler.add(request))
+
+    def unfinished(self) -> list[Request]:
+        """Return the callers' requests that have been submitted, and have not ended."""
+        return [r for r in self._requests.copy() if r.status is not Status.FINISHED]
 
     def cancel(self, request: Request) -> None:
         self._requests.discard(request)
@@ -104,6 +107,12 @@ class Worker:
     def offload(self, task: Callable[[], T]) -> T:
         """Run a task that uses the store on a thread of ours, and return its result."""
         return self._wait(functools.partial(self._helpers.run, task))
+
+    def wait_for_uploads(self) -> None:
+        """Wait for the shared tier, on threads that nothing quicker has to share."""
+        if self.shared:
+            flush = functools.partial(self.shared.flush, give_up=lambda: self.closed)
+            self._wait(functools.partial(self._flushers.run, flush))
 
     def stop(self, *, hurry: bool = False) -> None:
         """Start to close. `hurry` skips idle prefills and uploads, but no finished turn."""
@@ -173,14 +182,20 @@ class Worker:
         if config.remote_cache:
             self.shared = SharedTier(config.remote_cache, self.store)
             stack.callback(self.shared.close)
-        stack.callback(self._free_device)
-        from kvmem_core.engine.core import Core  # this is what loads MLX
+            stack.callback(self._finish_uploads)
+        # These load MLX, which `import kvmem` does not.
+        from kvmem_core.engine.core import Core
+        from kvmem_core.engine.streams import worker_streams
 
+        stack.enter_context(worker_streams())
         self.core = Core(model, config, self.store, self.shared, self._inbox.put)
         self._loaded = True
+        stack.callback(self._free_model)
         self._helpers = Background("kvmem-store", _STORE_THREADS)
         stack.callback(self._helpers.close)
         if self.shared:
+            self._flushers = Background("kvmem-flush", _STORE_THREADS)
+            stack.callback(self._flushers.close)
             self.shared.start()
 
     def _loop(self) -> None:
@@ -227,20 +242,17 @@ class Worker:
             scheduler.after_idle_prefills(lambda: tiers.save(done))
 
     def _tell_callers(self) -> None:
-        for request in list(self._requests):
-            if request.status is not Status.FINISHED:
-                request.emit(EngineClosedError(self._closed))
+        for request in self.unfinished():
+            request.emit(EngineClosedError(self._closed))
         self._requests.clear()
         for waiter in list(self._waiters):
             waiter.put(None)
 
-    def _free_device(self) -> None:
-        if self._loaded:
-            self.core.close()
-            del self.core
-        if mx := sys.modules.get("mlx.core"):
-            mx.clear_cache()
-            mx.clear_streams()  # a thread must end its own
+    def _free_model(self) -> None:
+        self.core.close()
+        del self.core
+
+    def _finish_uploads(self) -> None:
         if self._loaded and self.shared:
             self.shared.flush(give_up=lambda: self._hurry)
 

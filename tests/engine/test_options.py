@@ -6,9 +6,9 @@ import pathlib
 import numpy as np
 import pytest
 
-from kvmem import InvalidRequestError
-from kvmem_core.config import Config
-from kvmem_core.options import Options
+from kvmem import Engine, InvalidRequestError
+from kvmem_core.config import ENGINE_OPTIONS, Config, EngineArguments
+from kvmem_core.options import REQUEST_OPTIONS, ChatArguments, Options
 
 DAY = datetime.date(2031, 3, 4)
 
@@ -88,7 +88,7 @@ def test_an_effort_switches_reasoning_unless_the_caller_does():
         ("progress", "1", True),
         ("max_batch", "4", 4),
         ("disk_budget", "2G", 2 * 10**9),
-        ("disk_budget", ".5 Ki", 512),
+        ("disk_budget", ".5 KiB", 512),
         ("disk_budget", 1e3, 1000),
         ("adapter_path", "a", pathlib.Path("a").absolute()),
         ("remote_cache", "s3://b/p/", "s3://b/p"),
@@ -102,7 +102,7 @@ def test_a_setting_is_accepted(name, given, value):
 @pytest.mark.parametrize(
     ("name", "given"),
     [
-        *[("disk_budget", size) for size in (-0.5, True, float("inf"), "2GiB or so")],
+        *[("disk_budget", size) for size in (-0.5, True, float("inf"), "2GiB or so", "1,5GB")],
         *[("max_batch", count) for count in (0, True, 1.5, "many")],
         *[("prefetch", 2), ("kv_bits", 5), ("kernels", "gpu"), ("cache_dir", "")],
     ],
@@ -110,3 +110,22 @@ def test_a_setting_is_accepted(name, given, value):
 def test_a_wrong_setting_is_named(name, given):
     with pytest.raises(InvalidRequestError, match=f"^{name} must be"):
         Config.parse({name: given})
+
+
+def test_the_typed_keywords_are_the_options():
+    assert tuple(EngineArguments.__annotations__) == ENGINE_OPTIONS
+    assert tuple(ChatArguments.__annotations__) == REQUEST_OPTIONS
+
+
+def test_settings_that_mean_the_same_have_one_key(tmp_path, monkeypatch):
+    key = Engine.settings_key
+    (tmp_path / "model").mkdir()
+    (tmp_path / "link").symlink_to("model")
+    monkeypatch.chdir(tmp_path)
+    assert key("a/b") == key("a/b", kv_bits=4, disk_budget="20GiB", revision="main", kernels=None)
+    assert key("model", cache_dir="link/c") == key(tmp_path / "link", cache_dir="./model/c/")
+    default, eight = key("a/b"), key("a/b", kv_bits=8)
+    assert len({default, eight, key("a/c"), key("a/b", revision="v2")}) == 4
+    monkeypatch.setenv("KVMEM_KV_BITS", "8")
+    monkeypatch.setenv("KVMEM_API_KEY", "not a setting")
+    assert (key("a/b"), key("a/b", kv_bits=4)) == (eight, default)
