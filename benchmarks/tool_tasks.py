@@ -27,7 +27,7 @@ from kvmem_core.bench.report import table
 from kvmem_core.model.files import locate
 
 SYSTEM = "You are a helpful assistant. Be brief."
-DATE = datetime.date(2024, 7, 26)  # what kvmem tells a template by default
+DATE = datetime.date(2024, 7, 26)  # fixed, so that a run can be repeated
 _AT_ONCE = 16
 _MAX_TOKENS = {"no call": 48, "long text": 400, "reasoning": 400}
 _CLOCK = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
@@ -49,6 +49,7 @@ class KVMem:
             messages,
             tools=TOOLS[task.tools],
             reasoning=task.kind == "reasoning",
+            template_date=DATE,
             **options,
         )
         message: Json = {"role": "assistant", "content": reply.text}

@@ -54,6 +54,7 @@ class ChatArguments(TypedDict, total=False):
     reasoning_budget: int | None
     template_args: Mapping[str, Any] | None
     template_date: datetime.date | str | None
+    volatile: str | bool | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     timeout: float | None
@@ -64,6 +65,12 @@ def _not_empty(text: str) -> str:
     if not text:
         raise ValueError("must be a non-empty string")
     return text
+
+
+def _stop_string(text: str) -> str:
+    if len(text) > limits.MAX_STOP_CHARS:
+        raise ValueError(f"is longer than {limits.MAX_STOP_CHARS} characters")
+    return _not_empty(text)
 
 
 def _listed(stop: Any) -> Any:
@@ -90,9 +97,13 @@ _Penalty = Annotated[StrictFloat, *_between(-2, 2)]
 _Bias = Annotated[StrictFloat, *_between(-100, 100)]
 _TokenId = Annotated[int, Field(ge=0), must_be("keyed by a token id")]  # JSON's keys are strings
 _Stop = Annotated[
-    tuple[Annotated[StrictStr, AfterValidator(_not_empty)], ...],
+    tuple[Annotated[StrictStr, AfterValidator(_stop_string)], ...],
     Field(max_length=limits.MAX_STOP_STRINGS),
     BeforeValidator(_listed),
+]
+_Volatile = Annotated[
+    Annotated[StrictStr, Field(min_length=1, max_length=limits.MAX_PATTERN_CHARS)] | StrictBool,
+    must_be(f"a regular expression of 1 to {limits.MAX_PATTERN_CHARS} characters, or false"),
 ]
 _Date = Annotated[
     datetime.date,
@@ -129,6 +140,7 @@ class Options:
     reasoning_budget: _Count | None = None
     template_args: dict[StrictStr, JsonValue] | None = None
     template_date: _Date | None = None
+    volatile: _Volatile | None = None
     repetition_penalty: Annotated[StrictFloat, *_between(0.01, 100)] = 1.0
     logit_bias: dict[_TokenId, _Bias] | None = None
     timeout: Annotated[StrictFloat, Field(gt=0, le=_YEAR)] | None = None

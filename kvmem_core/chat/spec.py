@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, StrictStr
@@ -48,7 +48,7 @@ class _Tool(BaseModel):
 
 class _Allowed(BaseModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Tool]
+    tools: Annotated[list[_Tool], Field(max_length=limits.MAX_TOOLS)]
 
 
 class _AllowedChoice(BaseModel):
@@ -85,9 +85,9 @@ class OutputSpec:
     schema: Schema | None
 
     @classmethod
-    def parse(cls, options: Options, copier: Copier) -> "OutputSpec":
-        """Raises InvalidRequestError that names the cause."""
-        tools = _tools(options.tools, copier)
+    def parse(cls, options: Options) -> "OutputSpec":
+        """Read options from `clean_options`. Raises InvalidRequestError that names the cause."""
+        tools = {tool["function"]["name"]: tool["function"] for tool in options.tools or ()}
         mode, names, single = _choice(options.tool_choice)
         if unknown := [name for name in names or () if name not in tools]:
             known = ", ".join(tools) or "none"
@@ -98,7 +98,7 @@ class OutputSpec:
         }
         if mode == "required" and not schemas:
             raise InvalidRequestError("tool_choice is 'required', but there are no tools")
-        schema = _schema(options.response_format, copier)
+        schema = _schema(options.response_format)
         return cls(
             [{"type": "function", "function": function} for function in tools.values()],
             schemas,
@@ -125,6 +125,25 @@ class OutputSpec:
         if self.schema.given == _ANY_OBJECT:
             return f"{lead} with one JSON object."
         return f"{lead} with JSON that follows this schema: {dumps(self.schema.given)}"
+
+
+def clean_options(options: Options, copier: Copier) -> Options:
+    """Copy the options, since frameworks go on changing the objects that they passed."""
+    functions = _tools(options.tools, copier).values()
+    arguments = copier.data(options.template_args, "template_args")
+    switch = (arguments or {}).get("enable_thinking")
+    return replace(
+        options,
+        tools=[{"type": "function", "function": function} for function in functions] or None,
+        tool_choice=copier.data(options.tool_choice, "tool_choice"),
+        response_format=copier.data(options.response_format, "response_format"),
+        template_args=arguments,
+        reasoning=switch if isinstance(switch, bool) else options.reasoning,
+    )
+
+
+def forget_schemas() -> None:
+    _cached.cache_clear()
 
 
 def _tools(value: Any, copier: Copier) -> dict[str, Json]:
@@ -154,15 +173,13 @@ def _choice(choice: Any) -> tuple[str, list[str] | None, bool]:
     return "required", [validate(_NamedChoice, choice, "tool_choice").function.name], True
 
 
-def _schema(value: Any, copier: Copier) -> Schema | None:
+def _schema(value: Any) -> Schema | None:
     wanted = validate(_Format, {"type": "text"} if value is None else value, "response_format")
     if wanted.type == "text":
         return None
     schema = _ANY_OBJECT
     if wanted.type == "json_schema":
-        where = "response_format.json_schema"
-        given = validate(_JsonSchema, wanted.json_schema, where).body
-        schema = copier.data(given, f"{where}.schema")
+        schema = validate(_JsonSchema, wanted.json_schema, "response_format.json_schema").body
     return _parsed(schema, "the schema in response_format")
 
 

@@ -16,16 +16,20 @@ _MAX_INTEGER_BITS = 4096  # Python refuses to print integers not much longer tha
 
 
 class Copier:
-    """Copies the values of one request into plain types, within one allowance of characters.
+    """Copies the values of one request into plain types, within one allowance for them all.
 
     A lone surrogate, as left by text that was cut inside an emoji, becomes U+FFFD.
     """
 
     def __init__(self) -> None:
-        self._room = limits.MAX_PROMPT_CHARS
+        self.characters = 0
+        self._values = 0
 
     def data(self, value: Any, where: str, depth: int = 0) -> Any:
         """Return a copy. Raises InvalidRequestError, which names `where`, unless it is JSON."""
+        self._values += 1
+        if self._values > limits.MAX_JSON_VALUES:
+            raise too_long(f"It has more than {limits.MAX_JSON_VALUES} JSON values")
         if isinstance(value, str):
             self._spend(len(value))
             return _well_formed(str.__str__(value))
@@ -41,24 +45,31 @@ class Copier:
         if depth >= limits.MAX_JSON_DEPTH:
             raise InvalidRequestError(f"{where} is nested more than {limits.MAX_JSON_DEPTH} deep")
         if isinstance(value, Mapping):
-            if odd := [key for key in value if not isinstance(key, str)]:
-                raise InvalidRequestError(f"a key in {where} is {describe(odd[0])}, not a string")
             return {
-                self.data(key, where): self.data(item, where, depth + 1)
+                self._key(key, where): self.data(item, where, depth + 1)
                 for key, item in value.items()
             }
         return [self.data(item, where, depth + 1) for item in value]
 
+    def _key(self, key: Any, where: str) -> str:
+        if not isinstance(key, str):
+            raise InvalidRequestError(f"a key in {where} is {describe(key)}, not a string")
+        return self.data(key, where)
+
     def _spend(self, characters: int) -> None:
-        self._room -= characters
-        if self._room < 0:
-            raise ContextLengthError(
-                f"context length exceeded: the prompt is too long, with more than "
-                f"{limits.MAX_PROMPT_CHARS} characters"
-            )
+        self.characters += characters
+        if self.characters > limits.MAX_PROMPT_CHARS:
+            raise too_long(f"It has more than {limits.MAX_PROMPT_CHARS} characters")
+
+
+def too_long(how: str) -> ContextLengthError:
+    """Frameworks recognise this error by its first words."""
+    return ContextLengthError(f"context length exceeded: the prompt is too long. {how}")
 
 
 def _well_formed(text: str) -> str:
+    if text.isascii():
+        return text
     try:
         text.encode()  # much faster than a search
     except UnicodeEncodeError:

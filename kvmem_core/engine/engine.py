@@ -128,7 +128,7 @@ class Engine:
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatArguments]) -> int:
         """Return the `prompt_tokens` that `chat` would report for these arguments."""
-        return len(self._chat.prompt(messages, Options.parse(options)).tokens)
+        return self._chat.count_tokens(messages, Options.parse(options))
 
     def render(self, messages: Messages, **options: Unpack[ChatArguments]) -> str:
         """Return the text of the prompt that `chat` would give the model for these arguments."""

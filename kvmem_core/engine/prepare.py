@@ -40,8 +40,8 @@ def prepare(
             f"logit_bias names the token {token}, but the model's ids end at "
             f"{core.model.vocab_size - 1}"
         )
-    prompt = chat.prompt(messages, options, context_length)
-    tokens = prompt.tokens if generate else prompt.tokens[: prompt.end]
+    prompt = (chat.prompt if generate else chat.prefix)(messages, options, context_length)
+    tokens = prompt.tokens
     if not len(tokens):
         raise InvalidRequestError("the messages come to no tokens")
     if len(tokens) + generate > context_length:
@@ -58,7 +58,7 @@ def prepare(
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
     rendering["template_date"] = options.template_date and options.template_date.isoformat()
-    agent = options.agent or default_agent(prompt.messages)
+    agent = options.agent or default_agent(prompt.stable_messages)
     conversation = Conversation(
         name=Name(
             options.namespace or core.config.namespace,
@@ -66,7 +66,7 @@ def prepare(
         ),
         tokens=tokens,
         stem=lambda: prompt.end,
-        marks=() if core.pages.spec.rewinds else (*prompt.boundaries(), prompt.end),
+        marks=() if core.pages.spec.rewinds else prompt.checkpoints(),
         messages=prompt.messages,
         rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
         fences=_fences(prompt, options),
@@ -98,5 +98,5 @@ def _fences(prompt: "Prompt", options: Options) -> Fences:
     if options.cache_salt:
         fences.append(Fence(0, text_hash(f"salt {options.cache_salt}")))
     if options.user:
-        fences.append(Fence(prompt.boundaries()[0], text_hash(f"user {options.user}")))
+        fences.append(Fence(prompt.system_end, text_hash(f"user {options.user}")))
     return tuple(fences)

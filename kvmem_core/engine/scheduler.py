@@ -237,7 +237,8 @@ class Scheduler:
         except Exception:  # a template's own code may raise anything
             log.debug("the reply cannot be rendered as history", exc_info=True)
         self._tiers.commit(turn, history.messages if history else turn.prompt.messages)
-        if history and turn.sequence.worth_prefilling(history.tokens) and not turn.agent.erased:
+        wanted = history and history.replaces_prompt and not turn.agent.erased
+        if history and wanted and turn.sequence.worth_prefilling(history.tokens):
             prompt = dataclasses.replace(
                 turn.prompt, tokens=history.tokens, messages=history.messages
             )

@@ -36,7 +36,9 @@ MESSAGES = {
     r"messages\[0\].role .*'robot'": [{"role": "robot", "content": "?"}],
     "has no content": [{"role": "user"}],
     "content must be a string": [user(7)],
-    r"content\[0\] is a block of type 'image_url'": [user([{"type": "image_url"}])],
+    r"content\[0\] is a block of type 'image_url'": [
+        user([{"type": "image_url", "image_url": {"url": "data:,"}}])
+    ],
     "input_audio": [user([{"type": "input_audio"}])],
     "nested too deep": [assistant("", ("a", "t", '{"a":' * 100_000))],
     "nested more than": [assistant("", ("a", "t", nested(5000)))],
@@ -61,7 +63,7 @@ OPTIONS = {
     "tool_choice must be": {"tools": TOOLS, "tool_choice": "sometimes"},
     "response_format.type": {"response_format": {"type": "yaml"}},
     "json_schema must be an object": {"response_format": {"type": "json_schema"}},
-    "schema is nested more than": {"response_format": schema_format(nested(100))},
+    "response_format is nested more than": {"response_format": schema_format(nested(100))},
     "only references that start with #": {"response_format": schema_format({"$ref": "other.json"})},
     "tool 't' cannot be compiled": {"tools": [tool("t", a={"type": "nonsense"})]},
     "cannot be compiled.*missing": {"response_format": schema_format({"$ref": "#/missing"})},

@@ -1,3 +1,4 @@
+import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -83,13 +84,33 @@ def test_escaped_text_is_encoded_as_if_there_were_no_control_tokens(kind, text):
     assert list(encoder.encode(encoder.escape(text))) == expected
 
 
+def cached(encoder):
+    return encoder._cache._young.keys() | encoder._cache._old.keys()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_count_in_pieces_is_exact(kind, monkeypatch):
+    monkeypatch.setattr(encoder_module, "_PIECE_CHARS", 301)
+    monkeypatch.setattr(encoder_module, "_BATCH_CHARS", 1000)
+    encoder = MODELS[kind]().format._encoder
+    words = ["the", " the", "ing", " ", "   ", "\n", "1234", "語", "a", "b", "<|im_end|>", "</s>"]
+    text = encoder.escape("".join(random.Random(0).choices(words, k=4000)))
+    length = len(encoder.encode(text))
+    assert encoder.count(text) == length
+    encoder.forget()
+    assert len(encoder.encode(text, limit=length)) == length
+    encoder.forget()
+    with pytest.raises(encoder_module.TooManyTokensError):
+        encoder.encode(text, limit=length // 2)
+
+
 def test_a_new_turn_encodes_only_its_own_text():
     model = family("qwen2_5")
     messages = [user(f"Message number {at}.") for at in range(50)]
     model.prompt(messages)
-    before = set(model.format._encoder._cache)
+    before = cached(model.format._encoder)
     model.prompt([*messages, user("One more.")])
-    assert set(model.format._encoder._cache) - before == {"<|im_start|>user\nOne more."}
+    assert cached(model.format._encoder) - before == {"<|im_start|>user\nOne more."}
 
 
 def test_the_cache_stays_bounded_and_right_under_threads(monkeypatch):
@@ -100,7 +121,7 @@ def test_the_cache_stays_bounded_and_right_under_threads(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         encoded = [list(tokens) for tokens in pool.map(encoder.encode, texts)]
     assert encoded == [model.encode(text) for text in texts]
-    assert sum(map(len, encoder._cache)) <= 3000
+    assert sum(map(len, cached(encoder))) <= 3000
 
 
 @pytest.mark.parametrize("legacy", [False, True])

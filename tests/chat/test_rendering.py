@@ -1,10 +1,10 @@
 import copy
+import datetime
 import json
 import random
 
 import pytest
 
-from kvmem_core.chat.template.jinja import PINNED_DATE
 from tests.chat.families import (
     BUILT_IN,
     FAMILIES,
@@ -33,13 +33,10 @@ def starts_with(tokens, prefix):
 
 
 def stock(name, messages, **arguments):
+    if name == "llama3_1":  # its template reads no clock
+        arguments["date_string"] = f"{datetime.date.today():%d %b %Y}"
     tokenizer = family(name).tokenizer
-    source = tokenizer.chat_template
-    for pattern in ("%d %b %Y", "%Y-%m-%d"):
-        source = source.replace(f'strftime_now("{pattern}")', f'"{PINNED_DATE:{pattern}}"')
-    return tokenizer.apply_chat_template(
-        messages, chat_template=source, add_generation_prompt=True, **arguments
-    )
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **arguments)
 
 
 @pytest.mark.parametrize("name", WITH_TEMPLATE)
@@ -167,11 +164,6 @@ def test_one_bos(name):
     assert tokens.count(tokens[0]) == 1
 
 
-@pytest.mark.parametrize(("name", "date"), [("llama3_2", "26 Jul 2024"), ("gptoss", "2024-07-26")])
-def test_todays_date_is_pinned(name, date):
-    assert date in family(name).text(CHAT)
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("tools", [None, TOOLS])
 def test_a_system_text_alone_can_be_primed(name, tools):
@@ -188,7 +180,7 @@ def test_a_system_text_alone_can_be_primed(name, tools):
 def test_boundaries_are_shared_and_reach_the_next_message(name):
     model = family(name)
     prompt = model.prompt(CHAT, tools=TOOLS)
-    opening, before_last = prompt.boundaries()
+    opening, before_last = prompt.system_end, prompt.input_start
     for text in ("Other", " 1", "\n\nx"):
         other = model.prompt([CHAT[0], user(text)], tools=TOOLS)
         edited = model.prompt([*CHAT[:-1], user(text)], tools=TOOLS)

@@ -1,11 +1,12 @@
 """Compiles grammars with llguidance, for one vocabulary."""
 
+import _thread
 import functools
 import logging
+import queue
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -30,7 +31,7 @@ _CACHED_REQUESTS = 16
 # A step's time grows with the square of a row's items. The most tools allowed need about 1,500.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False, max_items_in_row=4000)
 _STACK_BYTES = 256 << 20  # llguidance recurses once for each rule of a chain, at up to 4 KB each
-_stack_size_lock = threading.Lock()
+_stack_size_lock = threading.RLock()  # only callers take it, and a signal handler may re-enter
 
 
 class Matcher:
@@ -108,6 +109,10 @@ class Compiler:
         switches = (spec.required, spec.parallel, expectation.may_think, expectation.phase)
         return self._cached(_Request((schemas, expectation.syntax, *switches), expectation))
 
+    def forget(self) -> None:
+        """Drop the cached grammars, which quote their schemas."""
+        self._cached.cache_clear()
+
     def tokens(self, marked: str) -> list[int]:
         by_symbol = self._vocabulary.tokens_by_symbol
         tokens = []
@@ -171,12 +176,25 @@ class _Table:
 
 
 def _on_a_large_stack(work: Callable[[], T]) -> T:
-    """Run on a thread of our own: the caller's stack may be small, and an overflow is fatal."""
-    with ThreadPoolExecutor(1, "kvmem-grammar") as pool:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                future = pool.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return future.result()
+    """Run on a thread of our own: the caller's stack may be small, and an overflow is fatal.
+
+    `threading` and the executors take locks, on which a signal handler could wait for ever.
+    """
+    outcome: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put(work())
+        except BaseException as error:  # noqa: BLE001 - the caller raises it
+            outcome.put(error)
+
+    with _stack_size_lock:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            _thread.start_new_thread(run, ())
+        finally:
+            threading.stack_size(usual)
+    result = outcome.get()
+    if isinstance(result, BaseException):
+        raise result
+    return result

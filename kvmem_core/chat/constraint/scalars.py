@@ -74,3 +74,4 @@ def _compiles(body: str) -> bool:
 
 
 _remembered = functools.lru_cache(4096)(_compiles)
+forget_scalars = _remembered.cache_clear

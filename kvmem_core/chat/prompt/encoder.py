@@ -1,16 +1,17 @@
 """Rendered prompts to token ids: always those of a fresh encoding, mostly without making one."""
 
+import collections
+import itertools
+import math
 import re
 import secrets
-import threading
-from collections import OrderedDict
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvmem_core.chat.lazy import lazy
 from kvmem_core.chat.template.vocabulary import Vocabulary, alternation
 from kvmem_core.chat.values import SURROGATE
 
@@ -21,7 +22,44 @@ _BREAK = "kvmem" + secrets.token_hex(12)
 _ANCHOR = _BREAK + "0"  # keeps SentencePiece from adding the space that starts a text
 _CACHED_CHARS = 8_000_000
 _ENTRY_CHARS = 150  # what an entry costs beside its text
+# A tokenizer needs up to 350 bytes for each byte of text, so long texts are counted in pieces.
+_PIECE_CHARS = 16_384
+_BATCH_CHARS = 4 * _PIECE_CHARS
+_SEAM_CHARS = 256  # on each side of a cut: those whose tokens the cut may change
+_SLACK = 8  # tokens by which a count in pieces is allowed to be off, for each cut
 _NORMALIZER_PROBE = " Ae\u0301\u2460\n"
+
+
+class TooManyTokensError(Exception):
+    """A text is longer than its limit. It was not encoded to its end."""
+
+
+class _StretchCache:
+    """The tokens of recent stretches. It has two generations, since an LRU would need a lock."""
+
+    def __init__(self) -> None:
+        self._young: dict[str, Tokens] = {}
+        self._old: dict[str, Tokens] = {}
+        self._young_chars = 0
+
+    def get(self, stretch: str) -> Tokens | None:
+        tokens = self._young.get(stretch)
+        if tokens is None:
+            tokens = self._old.get(stretch)
+            if tokens is not None:
+                self.put(stretch, tokens)
+        return tokens
+
+    def put(self, stretch: str, tokens: Tokens) -> None:
+        size = len(stretch) + _ENTRY_CHARS
+        if size > _CACHED_CHARS // 2:
+            return
+        if self._young_chars + size > _CACHED_CHARS // 2:
+            self._old = self._young
+            self._young = {}
+            self._young_chars = 0
+        self._young[stretch] = tokens
+        self._young_chars += size
 
 
 class Encoder:
@@ -37,9 +75,7 @@ class Encoder:
         self._added = re.compile(alternation(a.content for a in vocabulary.added.values()))
         # Without the last character: a template may supply it, as in `<parameter=KEY>`.
         self._typed = re.compile(alternation({text[:-1] or text for text in vocabulary.controls}))
-        self._cache: OrderedDict[str, Tokens] = OrderedDict()
-        self._cached_chars = 0
-        self._lock = threading.Lock()
+        self._cache = _StretchCache()
 
     def escape(self, value: Any) -> Any:
         """Break up the control tokens in every string, so that `encode` reads them as text."""
@@ -66,19 +102,41 @@ class Encoder:
             return _BREAK + key
         return self.escape(key)
 
-    def encode(self, text: str) -> Tokens:
-        starts = [found.start() for found in self._added.finditer(text) if found[0] in self._cuts]
-        stretches = [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
-        with self._lock:
-            known = {s: self._cache[s] for s in stretches if s in self._cache}
-            for stretch in known:
-                self._cache.move_to_end(stretch)
-        missing = [stretch for stretch in dict.fromkeys(stretches) if stretch not in known]
-        if missing:
-            fresh = self._encode_afresh(missing)
-            self._remember(fresh)
-            known |= fresh
+    def encode(self, text: str, limit: float = math.inf) -> Tokens:
+        """Return a text's tokens. Raises TooManyTokensError as soon as they pass the limit."""
+        cache = self._cache  # if `forget` runs meanwhile, the new cache gets none of this text
+        stretches = self._stretches(text)
+        repeats = collections.Counter(stretches)
+        known = {s: tokens for s in repeats if (tokens := cache.get(s)) is not None}
+        room = limit - sum(len(tokens) * repeats[s] for s, tokens in known.items())
+        for batch in _batches(stretch for stretch in repeats if stretch not in known):
+            # A character is at most four tokens, so a shorter stretch fits for sure.
+            doubtful = [s for s in batch if len(s) > max(_BATCH_CHARS, room / 4)]
+            if room < 0 or self.surely_exceeds(doubtful, room):
+                raise TooManyTokensError
+            for stretch, tokens in self._encode_afresh(batch).items():
+                known[stretch] = tokens
+                cache.put(stretch, tokens)
+                room -= len(tokens) * repeats[stretch]
         return np.concatenate([known[stretch] for stretch in stretches])
+
+    def count(self, text: str) -> int:
+        """Count a text's tokens in little memory, however long it is."""
+        stretches = self._stretches(text)
+        short = "".join(stretch for stretch in stretches if len(stretch) <= _BATCH_CHARS)
+        long = [stretch for stretch in stretches if len(stretch) > _BATCH_CHARS]
+        return len(self.encode(short)) + sum(sum(self._piece_counts(s)) for s in long)
+
+    def surely_exceeds(self, texts: Iterable[str], limit: float) -> bool:
+        """Whether texts have more tokens than a limit. It reads no further than it must."""
+        counts = (count - _SLACK for text in texts for count in self._piece_counts(text))
+        return any(total > limit for total in itertools.accumulate(counts))
+
+    def forget(self) -> None:
+        """Drop all the text that is cached here and in the tokenizer."""
+        self._cache = _StretchCache()
+        if self._backend is not None and hasattr(self._backend.model, "_clear_cache"):
+            self._backend.model._clear_cache()  # of words; the twin shares this model
 
     def encode_text(self, text: str) -> list[int]:
         """Text from the middle of a reply, in which nothing is a control token."""
@@ -92,6 +150,21 @@ class Encoder:
         for part in filter(None, re.split(f"({SURROGATE.pattern})", marked)):
             tokens += [by_symbol[part]] if part in by_symbol else self.encode_text(part)
         return tokens
+
+    def _stretches(self, text: str) -> list[str]:
+        starts = [found.start() for found in self._added.finditer(text) if found[0] in self._cuts]
+        return [text[start:end] for start, end in itertools.pairwise([0, *starts, len(text)])]
+
+    def _piece_counts(self, text: str) -> Iterator[int]:
+        """Yield how many tokens each piece of a text adds to the text before it."""
+        counts: dict[str, int] = {}  # a huge text often repeats itself
+        for start, end in itertools.pairwise(_piece_edges(text)):
+            seam = text[_outside_breaks(text, max(start - _SEAM_CHARS, 0)) : start]
+            joined = seam + text[start:end]
+            if joined not in counts:
+                tokens = self._encode_afresh([seam, joined])
+                counts[joined] = len(tokens[joined]) - len(tokens[seam])
+            yield counts[joined]
 
     def _safe_cuts(self) -> set[str]:
         """The control tokens that are found the same way whatever stands before them."""
@@ -139,7 +212,7 @@ class Encoder:
                 tokens.append(token)
         return tokens
 
-    @cached_property
+    @lazy
     def _twin(self) -> tuple[Any, dict[int, int]]:
         """The same tokenizer with its control tokens renamed, and a map back to the real ids."""
         from tokenizers import AddedToken, Tokenizer
@@ -151,7 +224,7 @@ class Encoder:
         renamed = {-1: AddedToken(_ANCHOR, normalized=False)}
         for token, added in self._vocabulary.added.items():
             renamed[token] = AddedToken(
-                _BREAK * (token in self._vocabulary.symbols) + added.content,
+                _BREAK + added.content if token in self._vocabulary.symbols else added.content,
                 single_word=added.single_word,
                 lstrip=added.lstrip,
                 rstrip=added.rstrip,
@@ -161,18 +234,26 @@ class Encoder:
         ids = ((twin.token_to_id(added.content), token) for token, added in renamed.items())
         return twin, {new: token for new, token in ids if new is not None}
 
-    def _remember(self, fresh: dict[str, Tokens]) -> None:
-        with self._lock:
-            for stretch, tokens in fresh.items():
-                if stretch not in self._cache and len(stretch) <= _CACHED_CHARS // 2:
-                    self._cache[stretch] = tokens
-                    self._cached_chars += len(stretch) + _ENTRY_CHARS
-            while self._cached_chars > _CACHED_CHARS:
-                oldest, _ = self._cache.popitem(last=False)
-                self._cached_chars -= len(oldest) + _ENTRY_CHARS
+
+def _piece_edges(text: str) -> list[int]:
+    return [*(_outside_breaks(text, at) for at in range(0, len(text), _PIECE_CHARS)), len(text)]
 
 
-def shared_length(a: Tokens, b: Tokens) -> int:
-    length = min(len(a), len(b))
-    differs = np.flatnonzero(a[:length] != b[:length])
-    return int(differs[0]) if len(differs) else length
+def _outside_breaks(text: str, position: int) -> int:
+    """Move a position that is inside one of `escape`'s marks to the mark's start."""
+    found = text.find(_BREAK, max(position - len(_BREAK) + 1, 0), position + len(_BREAK) - 1)
+    return position if found < 0 else found
+
+
+def _batches(stretches: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for stretch in stretches:
+        batch.append(stretch)
+        size += len(stretch)
+        if size >= _BATCH_CHARS:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch

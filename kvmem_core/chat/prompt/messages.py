@@ -1,5 +1,10 @@
-"""Validates a caller's messages, and copies them into one plain OpenAI shape."""
+"""Validates a caller's messages, and copies them into one plain OpenAI shape.
 
+A clean message's content is one string if it is all text. With an image, it is a list of blocks in
+their order.
+"""
+
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -7,12 +12,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, StrictStr, model_validator
 
 from kvmem_core import limits
-from kvmem_core.chat.values import Copier, Json, describe, dumps
+from kvmem_core.chat.values import Copier, Json, describe, dumps, too_long
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.validation import must_be, validate
 
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_BLOCKS = ("reasoning", "thinking", "redacted_thinking")
+
+
+class _Image(BaseModel):
+    url: StrictStr
+
+
+def _as_image(image: Any) -> Any:
+    return {"url": image} if isinstance(image, str) else image
 
 
 class _Block(BaseModel):
@@ -21,12 +34,13 @@ class _Block(BaseModel):
     refusal: StrictStr | None = None
     reasoning: Any = None
     thinking: Any = None
+    image_url: Annotated[_Image | None, BeforeValidator(_as_image)] = None
 
     @model_validator(mode="after")
-    def _holds_text(self) -> "_Block":
-        field = _TEXT_FIELDS.get(self.type)
+    def _holds_its_content(self) -> "_Block":
+        field = "image_url" if self.type == "image_url" else _TEXT_FIELDS.get(self.type)
         if field is None and self.type not in _REASONING_BLOCKS:
-            raise ValueError(f"is a block of type {describe(self.type)}; only text is supported")
+            raise ValueError(_not_text(self.type))
         if field and getattr(self, field) is None:
             raise ValueError(f"has no {field}")
         return self
@@ -72,23 +86,67 @@ class _Message(BaseModel):
 
 def clean_messages(messages: Any, copier: Copier | None = None) -> list[Json]:
     """Return validated copies. Cleaning them again changes nothing, so they can be stored."""
-    if isinstance(messages, list | tuple) and len(messages) > limits.MAX_MESSAGES:
-        raise InvalidRequestError(f"there are more than {limits.MAX_MESSAGES} messages")
-    given, copier = validate(list[_Message], messages, "messages"), copier or Copier()
+    given = validate(list[Any], messages, "messages")
     if not given:
         raise InvalidRequestError("messages is empty")
-    return [_cleaned(message, f"messages[{at}]", copier) for at, message in enumerate(given)]
+    _check_size(given)
+    copier = copier or Copier()
+    clean = []
+    # One at a time: thousands of live models bring on garbage collections, which stop all threads.
+    for at, message in enumerate(given):
+        where = f"messages[{at}]"
+        clean.append(_cleaned(validate(_Message, message, where), where, copier))
+    return clean
+
+
+def as_text(messages: list[Json]) -> list[Json]:
+    """Return clean messages with one string each, for a template. Raises if one has an image."""
+    for index, message in enumerate(messages):
+        blocks = [] if isinstance(message["content"], str) else message["content"]
+        for at, block in enumerate(blocks):
+            if block["type"] != "text":
+                where = f"messages[{index}].content[{at}]"
+                raise InvalidRequestError(f"{where} {_not_text(block['type'])}")
+    return messages
 
 
 def call_entry(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def _not_text(kind: str) -> str:
+    return f"is a block of type {describe(kind)}; only text is supported"
+
+
+def _check_size(messages: list[Any]) -> None:
+    """Count before pydantic does: it would build an object for each of millions of blocks."""
+    if len(messages) > limits.MAX_MESSAGES:
+        raise InvalidRequestError(f"there are more than {limits.MAX_MESSAGES} messages")
+    mappings = [message for message in messages if isinstance(message, Mapping)]
+    fields = [message.get(name) for message in mappings for name in ("content", "tool_calls")]
+    if sum(len(field) for field in fields if isinstance(field, list | tuple)) > limits.MAX_BLOCKS:
+        raise InvalidRequestError(f"there are more than {limits.MAX_BLOCKS} blocks and tool calls")
+
+
+def _content(blocks: list[_Block], where: str, copier: Copier) -> str | list[Json]:
+    """Join each run of text blocks, and keep the images between them in their places."""
+    shown = [block for block in blocks if block.type not in _REASONING_BLOCKS]
+    content: list[Json] = []
+    for is_text, run in itertools.groupby(shown, lambda block: block.type in _TEXT_FIELDS):
+        if is_text:
+            texts = [copier.data(getattr(block, _TEXT_FIELDS[block.type]), where) for block in run]
+            content.append({"type": "text", "text": "\n".join(texts)})
+        else:
+            content += [block.model_dump(include={"type", "image_url"}) for block in run]
+    if any(block["type"] != "text" for block in content):
+        return content
+    return content[0]["text"] if content else ""
+
+
 def _cleaned(message: _Message, where: str, copier: Copier) -> Json:
-    texts = [getattr(b, _TEXT_FIELDS[b.type]) for b in message.content if b.type in _TEXT_FIELDS]
     clean: Json = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(copier.data(texts, where)),
+        "content": _content(message.content, where, copier),
     }
     if message.name:
         clean["name"] = copier.data(message.name, where)
@@ -123,6 +181,8 @@ def _arguments(function: _Function, where: str, copier: Copier) -> str:
     value: Any = function.arguments or {}
     if isinstance(value, str):
         text = copier.data(value, where)
+        if text.count("[") + text.count("{") + text.count(",") > 2 * limits.MAX_JSON_VALUES:
+            raise too_long(f"{where} alone is too large")  # parsing it could take gigabytes
         try:
             value = json.loads(text.strip() or "{}", parse_constant=str)
         except RecursionError:

@@ -36,15 +36,16 @@ class Normalizer:
             tool | {"function": {key: self.escape(v) for key, v in tool["function"].items()}}
             for tool in tools
         ]
-        turns, lists = self._turns(messages), "tools" in self.tool_format.builtin_parts
+        turns = self._turns(_results_before_notes(messages))
+        lists = "tools" in self.tool_format.builtin_parts
         if tools and (lists or self.tool_format.instructions):
             system = turns.pop(0)["content"] if turns[0]["role"] == "system" else ""
             listing = builtin.listing(tools) if lists else ""
             turns.insert(0, say("system", _join(system, listing, self.tool_format.instructions)))
         turns = self._place_systems(turns)
-        return (
-            turns if self.capabilities.any_order else _alternating(turns)
-        ), [] if lists else tools
+        if not self.capabilities.any_order:
+            turns = _alternating(turns)
+        return turns, [] if lists else tools
 
     def completed(self, rendered: str) -> str:
         """Put text before its calls, where the template would drop it or end the turn with it."""
@@ -57,7 +58,9 @@ class Normalizer:
             text = bytes.fromhex(found[1]).decode()
             if channels:
                 text = spell(channels.aside) + text + spell(channels.end + channels.restart)
-            return text + "\n" * (not channels and not self.tool_format.syntax.trigger) + opening
+            elif not self.tool_format.syntax.trigger:
+                text += "\n"
+            return text + opening
 
         rendered = re.sub(f"{re.escape(opening)}{_BESIDE}([0-9a-f]*)_", insert, rendered)
         return re.sub(f"{_BESIDE}[0-9a-f]*_", "", rendered)
@@ -149,10 +152,7 @@ class Normalizer:
         if capabilities.system and capabilities.late_system:
             return turns
         count = next((at for at, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-        rest = [
-            say("user", f"System: {turn['content']}") if turn["role"] == "system" else turn
-            for turn in turns[count:]
-        ]
+        rest = self._without_notes(turns[count:])
         if not count:
             return rest
         text = _join(*(turn["content"] for turn in turns[:count]))
@@ -161,6 +161,43 @@ class Normalizer:
         if rest and rest[0]["role"] == "user":
             text = _join(text, rest.pop(0)["content"])
         return [say("user", text), *rest]
+
+    def _without_notes(self, turns: list[Json]) -> list[Json]:
+        """Show each late system message in another role, without ending a tool loop."""
+        shown: list[Json] = []
+        in_loop = False
+        for turn in turns:
+            if turn["role"] != "system":
+                in_loop = turn["role"] == "tool"
+                shown.append(turn)
+                continue
+            note = f"System: {turn['content']}"
+            form = self.markup.loop_note if in_loop else "user"
+            if form == "tagged" and self.capabilities.any_order:
+                shown.append(say("user", builtin.tagged_as_result(note)))
+            elif form == "user":
+                shown.append(say("user", note))
+            else:
+                shown[-1] = shown[-1] | {"content": _join(shown[-1]["content"], note)}
+        return shown
+
+
+def _results_before_notes(messages: list[Json]) -> list[Json]:
+    """Move a system note that stands between a call and its results to just after them."""
+    ordered: list[Json] = []
+    notes: list[Json] = []
+    awaited = 0
+    for message in messages:
+        if message["role"] == "system" and awaited > 0:
+            notes.append(message)
+        elif message["role"] == "tool" and awaited > 0:
+            ordered.append(message)
+            awaited -= 1
+        else:
+            ordered += [*notes, message]
+            notes = []
+            awaited = len(message.get("tool_calls", ()))
+    return ordered + notes
 
 
 def _match(calls: list[Json], results: list[Json]) -> tuple[dict[int, Json], list[Json]]:

@@ -1,11 +1,11 @@
 """A conversation as the model will see it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import takewhile
 
+from kvmem_core.chat.lazy import lazy
 from kvmem_core.chat.prompt.encoder import Tokens
 from kvmem_core.chat.prompt.renderer import Renderer
+from kvmem_core.chat.prompt.volatile import Move, system_prompt, with_pointers
 from kvmem_core.chat.reply.expectation import Expectation
 from kvmem_core.chat.values import Json
 from kvmem_core.options import Options
@@ -13,36 +13,56 @@ from kvmem_core.options import Options
 
 @dataclass
 class Prompt:
-    """`messages` and `tools` are clean copies: rendered again, they give the same tokens."""
+    """`messages` and `tools` are clean copies of what the caller sent."""
 
     tokens: Tokens
     options: Options
     messages: list[Json]
     tools: list[Json]
+    moves: list[Move]  # the parts of the system prompt that are shown last
+    today: str | None  # the real date, in ISO form, if the template printed it
+    opening: str  # the schema line, if it opens the last message
     renderer: Renderer = field(repr=False)
     expectation: Expectation = field(repr=False)
 
-    @cached_property
+    @lazy
+    def stable_messages(self) -> list[Json]:
+        """The messages as later prompts will show them: with pointers for the text that moved."""
+        return with_pointers(self.messages, self.moves)
+
+    @lazy
     def end(self) -> int:
         """`tokens[:end]` has no generation prompt: any longer conversation starts with it."""
-        return self.renderer.settled(self.tokens, self.messages)
+        return self.renderer.settled(self.tokens, self.stable_messages)
 
-    def boundaries(self) -> tuple[int, int]:
-        """How many tokens are shared with two kinds of prompt.
+    @lazy
+    def system_end(self) -> int:
+        """How many tokens are shared with any prompt that has the same system text and tools."""
+        return self.renderer.shared(self.tokens, system_prompt(self.stable_messages), "user")
 
-        First, any with the same system text and tools. Second, any that differs only in its last
-        message.
-        """
-        return self._boundaries
+    @lazy
+    def input_start(self) -> int:
+        """How many tokens are shared with any prompt that differs only in its last message."""
+        *earlier, last = self.stable_messages
+        return self.renderer.shared(self.tokens, earlier, last["role"], self.opening)
 
-    @cached_property
-    def _boundaries(self) -> tuple[int, int]:
-        *earlier, last = self.messages
-        system = list(takewhile(lambda message: message["role"] == "system", self.messages))
-        return (
-            self.renderer.shared(self.tokens, system, "user"),
-            self.renderer.shared(self.tokens, earlier, last["role"]),
-        )
+    @lazy
+    def input_end(self) -> int:
+        """As `end`, for a request that is sent again: its schema line is then still there."""
+        if not self.opening:
+            return self.end
+        *earlier, last = self.stable_messages
+        last = last | {"content": self.opening + last["content"]}
+        return self.renderer.settled(self.tokens, [*earlier, last])
+
+    @lazy
+    def keeps_old_reasoning(self) -> bool:
+        """Whether a reply's reasoning stays in the prompt once the next question has come."""
+        return self.renderer.keeps_old_reasoning()
+
+    def checkpoints(self) -> tuple[int, ...]:
+        """The positions at which later prompts are likely to part from this one."""
+        return self.system_end, self.input_start, self.end, self.input_end
 
 
 @dataclass
@@ -51,3 +71,6 @@ class History:
 
     tokens: Tokens
     messages: list[Json]
+    # False after an answer to a schema. The next request may well be another input for that
+    # schema, so these tokens, which lack the schema line, must not displace the prompt's own.
+    replaces_prompt: bool

@@ -4,7 +4,8 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kvmem_core.chat.prompt.encoder import Encoder, Tokens, shared_length
+from kvmem_core.cache.keys import common_length
+from kvmem_core.chat.prompt.encoder import Encoder, Tokens
 from kvmem_core.chat.prompt.normalizer import Normalizer
 from kvmem_core.chat.template.jinja import Template, say
 from kvmem_core.chat.template.markup import Markup
@@ -44,18 +45,29 @@ class Renderer:
         return self.normalizer.completed(rendered)
 
     def keeps_old_reasoning(self) -> bool:
-        """Whether a reply's reasoning stays in the prompt once the next question has come."""
         reply = say("assistant", "a") | {"reasoning_content": _GAP}
-        return _GAP in self.text([say("user", "a"), reply, say("user", "a")])
+        try:
+            return _GAP in self.text([say("user", "a"), reply, say("user", "a")])
+        except InvalidRequestError:
+            return False
+
+    def differs_with(self, variables: Json, system: list[Json]) -> bool:
+        """Whether a prompt with these system messages would differ under other variables."""
+        messages = [*system, say("user", "a")]
+        other = replace(self, variables=variables)
+        try:
+            return self.text(messages) != other.text(messages)
+        except InvalidRequestError:
+            return False
 
     def continuation(self, messages: list[Json]) -> str:
         """Up to the last character of the last message, even if the template would trim it."""
         last = messages[-1] | {"content": messages[-1]["content"] + _GAP}
         return self._before_gap(self.text([*messages[:-1], last], generate=False))
 
-    def prefix(self, messages: list[Json], role: str) -> Tokens:
-        """What every prompt starts with that goes on with a message of this role."""
-        following = [say(role, _GAP)]
+    def prefix(self, messages: list[Json], role: str, opening: str = "") -> Tokens:
+        """What every prompt starts with that goes on with a message of this role and opening."""
+        following = [say(role, opening + _GAP)]
         if role == "assistant":
             following.append(say("user", "a"))
         tokens = self.encoder.encode(self._before_gap(self.text(messages + following)))
@@ -63,9 +75,9 @@ class Renderer:
         settled = len(tokens) and int(tokens[-1]) in self.markup.vocabulary.symbols
         return tokens if settled else tokens[:-1]
 
-    def shared(self, tokens: Tokens, messages: list[Json], role: str) -> int:
+    def shared(self, tokens: Tokens, messages: list[Json], role: str, opening: str = "") -> int:
         try:
-            return shared_length(tokens, self.prefix(messages, role))
+            return common_length(tokens, self.prefix(messages, role, opening))
         except InvalidRequestError:
             return 0
 
@@ -79,7 +91,7 @@ class Renderer:
         last = messages[-1]["role"]
         replied = last == "tool" or (last == "user" and self.template.capabilities.any_order)
         following = self.shared(tokens, messages, "assistant" if replied else "user")
-        return min(shared_length(tokens, bare), following)
+        return min(common_length(tokens, bare), following)
 
     def _shows_alone(self, tools: list[Json]) -> bool:
         """Many templates show the system text only as a part of the first user message."""

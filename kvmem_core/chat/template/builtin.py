@@ -52,6 +52,11 @@ def instructions(example: str, *, one_block: bool) -> str:
     return f"If you need no tool, just answer. To call tools, {how}:\n{example}"
 
 
+def tagged_as_result(text: str) -> str:
+    """Qwen's templates do not take a user message in these tags for a new question."""
+    return f"<tool_response>\n{text}\n</tool_response>"
+
+
 def results(contents: list[str]) -> str:
     """In words: a small model copies tags, and calls again unless it is asked for the answer."""
     return "".join(f"I ran it and got: {text}\n" for text in contents) + "So what is the answer?"

@@ -4,22 +4,27 @@ import datetime
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvmem_core.chat.lazy import lazy
 from kvmem_core.chat.values import Json
 from kvmem_core.errors import InvalidRequestError, UnsupportedModelError
 from kvmem_core.options import Options
 
-# A template that printed today's date would void every cache at midnight. This is the date that
-# Llama's templates print when they have no clock.
-PINNED_DATE = datetime.date(2024, 7, 26)
 PLAIN_STOP = "\nUser:"
 
-# A template cannot be given a function, so each call of the clock becomes a look-up by format.
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# transformers gives a template a function that reads the clock, and we cannot pass another. This
+# macro hides it, so that `template_date` holds and all the renderings of one request agree.
 _DATES = "kvmem_dates"
+_STRFTIME_NOW = (
+    "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
+    "{% for code, value in kvmem_dates %}{% set out.text = out.text.replace(code, value) %}"
+    "{% endfor %}{{ out.text }}{% endmacro %}\n"
+)
+_DATE_CODES = [
+    f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFGhHIjklmMprRSTuUVwWxXyYzZ"
+]
 # These would change what `apply_chat_template` does, or replace what kvmem gives the template.
 _RESERVED = {
     *("self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize"),
@@ -53,8 +58,9 @@ class Template:
         self.plain = not (tokenizer.has_chat_template or given)
         named = given if isinstance(given, dict) else {"default": given} if given else {}
         self.source = "".join(named.values())
-        self._date_formats = {call[2] for call in _CLOCK.finditer(self.source)}
-        self._sources = {k: _CLOCK.sub(rf"{_DATES}[\1\2\1]", source) for k, source in named.items()}
+        self._sources = {name: _with_our_clock(source) for name, source in named.items()}
+        self.has_clock = "strftime_now" in self.source or "date_string" in self.source
+        self._probe_date = self.date_variables(datetime.datetime.now())
         self._blocks = False
         if not self.plain and not self.shows("user"):
             # Templates of vision models take only lists of blocks.
@@ -63,7 +69,7 @@ class Template:
                 self.plain, self._blocks = True, False
         if self.plain:
             adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            self._sources = {"default": "{{ bos_token }}" * adds_bos + _PLAIN}
+            self._sources = {"default": "{{ bos_token }}" + _PLAIN if adds_bos else _PLAIN}
 
     def variables(self, options: Options, given: Json) -> Json:
         """Return the template's variables for a request. `given` is its `template_args`."""
@@ -79,10 +85,17 @@ class Template:
         known = options.reasoning is not False or f"'{effort}'" in self.source.replace('"', "'")
         if effort and known and "reasoning_effort" in self.source:
             variables["reasoning_effort"] = effort
-        if options.template_date and self._sources:
-            variables[_DATES] = self._dates(options.template_date)
-            variables["date_string"] = options.template_date.strftime("%d %b %Y")  # Llama 3.1
         return variables | given
+
+    def date_variables(self, now: datetime.datetime) -> Json:
+        """Return the variables that tell the template the date, by each route that it may take."""
+        if not self.has_clock:
+            return {}
+        codes = [(code, now.strftime(code)) for code in _DATE_CODES]
+        return {
+            _DATES: [("%%", "\0"), *codes, ("\0", "%")],
+            "date_string": now.strftime("%d %b %Y"),  # without it, Llama 3.1 prints a fixed date
+        }
 
     def render(
         self,
@@ -97,7 +110,7 @@ class Template:
         if self._sources:
             name = "tool_use" if tools and "tool_use" in self._sources else "default"
             extra["chat_template"] = self._sources.get(name)
-            extra[_DATES] = self._dates(PINNED_DATE)
+            extra |= self._probe_date
         extra |= variables or {}
         if self._blocks:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
@@ -109,9 +122,6 @@ class Template:
             raise InvalidRequestError(
                 f"the model's chat template cannot render these messages: {error}"
             ) from error
-
-    def _dates(self, date: datetime.date) -> dict[str, str]:
-        return {form: date.strftime(form) for form in self._date_formats}
 
     def attempt(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         """Return the rendered text, or nothing if the template refuses."""
@@ -125,7 +135,7 @@ class Template:
         text = self.attempt([say(role, text) for role, text in zip(roles, texts, strict=True)])
         return re.findall(r"probe\dtext", text) == texts
 
-    @cached_property
+    @lazy
     def capabilities(self) -> Capabilities:
         return Capabilities(
             system=self.shows("system", "user", "assistant", "user"),
@@ -140,6 +150,10 @@ class Template:
 
 def say(role: str, content: str) -> Json:
     return {"role": role, "content": content}
+
+
+def _with_our_clock(source: str) -> str:
+    return _STRFTIME_NOW + source if "strftime_now" in source else source
 
 
 def _from_file(tokenizer: Any) -> str | None:

@@ -2,14 +2,17 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
+from kvmem_core.chat.lazy import lazy
 from kvmem_core.chat.template import builtin
 from kvmem_core.chat.template.jinja import Template, say
 from kvmem_core.chat.template.syntax import NAME, Syntax, learn, shared_start
 from kvmem_core.chat.template.vocabulary import Vocabulary
 from kvmem_core.chat.values import SURROGATE, Json, dumps
+
+# A user message, one that is tagged as a tool's result, or the end of the last real result.
+NoteForm = Literal["user", "tagged", "appended"]
 
 _QUESTION, _ANSWER, _RESULT, _ABOUT = "probequestion", "probeanswer", "proberesult", "probeabout"
 _THOUGHT = "probethought"
@@ -75,19 +78,19 @@ class Markup:
         turn = [say("user", _QUESTION), say("assistant", _ANSWER), say("user", "a")]
         self._before_answer, _, self._after_answer = self._reply_part(turn).partition(_ANSWER)
 
-    @cached_property
+    @lazy
     def end_tokens(self) -> frozenset[int]:
         """Many checkpoints list only the end of a document, not what their template ends on."""
         return self._turn_ends | ({self.tools.end_token} - {None})  # type: ignore[return-value]
 
-    @cached_property
+    @lazy
     def turn_tokens(self) -> frozenset[int]:
         """The control tokens between two turns. With one, a model may begin the user's next."""
         own = self.think_open + self.think_close + self.tools.syntax.open
         symbols = () if self.channels else SURROGATE.findall(self._after_answer)
         return frozenset(self.vocabulary.tokens_by_symbol[s] for s in symbols if s not in own)
 
-    @cached_property
+    @lazy
     def tools(self) -> ToolFormat:
         """Whatever parts of tool calling the template has, with built-in ones for the rest."""
         listing = self._template.attempt([say("user", "a")], [_TOOL])
@@ -120,7 +123,7 @@ class Markup:
             instructions=tools.instructions or ("" if self.channels else told),
         )
 
-    @cached_property
+    @lazy
     def reasoning_field(self) -> str | None:
         """The field of a message from which the template takes reasoning, if it takes any."""
         for field in ("reasoning_content", "thinking", "reasoning"):
@@ -130,6 +133,24 @@ class Markup:
                 if _THOUGHT in self._template.attempt(turn, [_TOOL]):
                     return field
         return None
+
+    @lazy
+    def loop_note(self) -> NoteForm:
+        """How a system note in a tool loop is shown, where it cannot be a system message.
+
+        Many templates drop all the reasoning before the last user message.
+        """
+        loop = self._turn([{"key": "a"}], self.tools.string_arguments)
+        loop[1][self.reasoning_field or "reasoning_content"] = _THOUGHT
+
+        def keeps_reasoning(*following: Json) -> bool:
+            return _THOUGHT in self._template.attempt([*loop, *following], [_TOOL])
+
+        if keeps_reasoning(say("user", "a")) or not keeps_reasoning():
+            return "user"
+        if keeps_reasoning(say("user", builtin.tagged_as_result("a"))):
+            return "tagged"
+        return "appended"
 
     def call_id(self, name: str, number: int) -> str:
         """By position, so that a framework's random ids never reach the prompt."""
@@ -147,7 +168,7 @@ class Markup:
         except Exception:  # noqa: BLE001 - these parsers raise whatever the text runs into
             return None
 
-    @cached_property
+    @lazy
     def _turn_ends(self) -> frozenset[int]:
         controls = self.vocabulary.controls
         if self.channels:

@@ -6,13 +6,12 @@ input never hold one, so a marker that is merely spelt out cannot pass for the r
 
 import re
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
+from kvmem_core.chat.lazy import lazy
 from kvmem_core.chat.values import SURROGATE
 
 _FIRST_SYMBOL, _LAST_SYMBOL = 0xD800, 0xDFFF
-_USUAL_LONGEST = 16  # below this many characters a token, the vocabulary need not be searched
 _BRACKETED = re.compile(r"<.+>|\[.+\]|｜.+｜")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _COMMON_MARKERS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
@@ -59,19 +58,11 @@ class Vocabulary:
         names = self._tokenizer.convert_ids_to_tokens(list(range(self.size)))
         return [self._bytes(token, name) for token, name in enumerate(names)]
 
-    def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Spares a hopeless prompt the seconds that encoding it would take."""
-        return len(text) > _USUAL_LONGEST * tokens and len(text) > self._longest * tokens
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
-
-    @cached_property
+    @lazy
     def size(self) -> int:
         return max(len(self._tokenizer), max(self.added, default=0) + 1)
 
-    @cached_property
+    @lazy
     def space(self) -> str:
         """How token names write a space, which tells byte-level BPE from SentencePiece."""
         tokens = self._tokenizer.encode("a b", add_special_tokens=False)
