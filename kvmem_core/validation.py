@@ -4,10 +4,16 @@ import difflib
 import functools
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import GetPydanticSchema, TypeAdapter, ValidationError
-from pydantic_core import core_schema
+from pydantic import (
+    BaseModel,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    TypeAdapter,
+    ValidationError,
+)
+from pydantic_core import CoreSchema, core_schema
 
 from kvmem_core.errors import InvalidRequestError
 
@@ -41,7 +47,37 @@ _PROBLEMS = {
     "too_long": "has more than {max_length} items",
 }
 
-_adapter = functools.cache(TypeAdapter)
+_MAX_OPTION_CHARS = 64
+
+
+def _failing_fast(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    """Only the first problem is reported, and collecting a million takes a gigabyte."""
+
+    def mark(node: Any) -> None:
+        if isinstance(node, dict):
+            if node.get("type") in ("list", "tuple", "dict"):
+                node["fail_fast"] = True
+            node = [value for key, value in node.items() if key != "default"]
+        if isinstance(node, list | tuple):
+            for child in node:
+                mark(child)
+
+    schema = handler(source)
+    mark(handler.resolve_ref_schema(schema))
+    return schema
+
+
+class Model(BaseModel):
+    """A model whose lists stop at their first wrong item. Use it for whatever a caller sends."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return _failing_fast(source, handler)
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[kind, GetPydanticSchema(_failing_fast)])
 
 
 def validate(kind: Any, value: Any, name: str = "") -> Any:
@@ -95,6 +131,7 @@ def reject_unknown(given: Iterable[str], known: Sequence[str]) -> None:
     """Refuse a name that is not known, and suggest the closest one."""
     for name in given:
         if name not in known:
+            name = name[:_MAX_OPTION_CHARS]  # difflib takes forty bytes a character
             close = difflib.get_close_matches(name, known, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
             raise InvalidRequestError(f"unknown option {name!r}; {hint}")

@@ -46,6 +46,12 @@ class Client:
         return self._facts[2]
 
     @property
+    def capacity(self) -> int:
+        """The most tokens of a prompt and its reply that fit the context and the memory budget."""
+        read = operator.itemgetter("capacity")  # not kept: it changes as other models load
+        return self._connection.call("GET", "engine", read, params=self._connection.model)
+
+    @property
     def closed(self) -> bool:
         return self._connection.closed
 

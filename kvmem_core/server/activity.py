@@ -1,17 +1,17 @@
 """What the server has done: recent requests for the dashboard, and Prometheus metrics."""
 
 import collections
-import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from kvmem_core import limits
-from kvmem_core.types import AgentInfo, CacheInfo, Reply, Stats, Tier, Timing, Usage
+from kvmem_core.types import AgentInfo, CacheInfo, Stats, Tier, Timing, Usage
 
 RECENT_TURNS = 100
+
+AgentName = tuple[str, str | None]  # a namespace and an id
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _GAUGES = {
@@ -36,6 +36,10 @@ class Turn:
     cache: CacheInfo
     model: str
 
+    @property
+    def name(self) -> AgentName:
+        return self.namespace, self.cache.agent
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -45,22 +49,16 @@ class Failure:
     """
 
     time: float
-    namespace: str | None
+    namespace: str
     agent: str | None
     route: str
     status: int
     code: str
+    model: str | None
 
-    @classmethod
-    def of(
-        cls, route: str, status: int, code: str, namespace: object, agent: object
-    ) -> "Failure | None":
-        """Build one from a request's unchecked values. None if it asked nothing of a model."""
-        if not route.startswith("POST ") or route.startswith("POST /v1/agents/"):
-            return None
-        most = limits.MAX_NAME_CHARS
-        space, id = (name[:most] if isinstance(name, str) else None for name in (namespace, agent))
-        return cls(time.time(), space, id, route[:most], status, code)
+    @property
+    def name(self) -> AgentName:
+        return self.namespace, self.agent
 
 
 class Activity:
@@ -92,22 +90,26 @@ class Activity:
             for field, (name, text) in _GAUGES.items()
         }
 
-    def finished(self, namespace: str, reply: Reply, model: str = "") -> None:
-        usage, timing, cache = reply.usage, reply.timing, reply.cache
-        self.turns.appendleft(Turn(time.time(), namespace, usage, timing, cache, model))
-        self._turns.labels(cache.source, cache.match).inc()
+    def count_turn(self, turn: Turn) -> None:
+        usage = turn.usage
+        self._turns.labels(turn.cache.source, turn.cache.match).inc()
         self._tokens.labels("reused").inc(usage.cached_tokens)
         self._tokens.labels("computed").inc(usage.prompt_tokens - usage.cached_tokens)
         self._tokens.labels("generated").inc(usage.completion_tokens)
         self._drafted.inc(usage.drafted_tokens)
         self._accepted.inc(usage.accepted_tokens)
-        self._first_token.labels(cache.source).observe(timing.first_token)
-        self._total.observe(timing.total)
+        self._first_token.labels(turn.cache.source).observe(turn.timing.first_token)
+        self._total.observe(turn.timing.total)
 
-    def failed(self, status: int, failure: Failure | None = None) -> None:
+    def count_failure(self, status: int) -> None:
         self._failures.labels(status).inc()
-        if failure:
-            self.failures.appendleft(failure)
+
+    def forget(self, agents: Collection[AgentName]) -> None:
+        """Drop these agents' recent requests. The metrics name no agent, so they stay."""
+        turns = (turn for turn in self.turns if turn.name not in agents)
+        self.turns = collections.deque(turns, RECENT_TURNS)
+        failures = (failure for failure in self.failures if failure.name not in agents)
+        self.failures = collections.deque(failures, RECENT_TURNS)
 
     def metrics(self, stats: Stats, agents: Sequence[AgentInfo]) -> bytes:
         for field, gauge in self._gauges.items():

@@ -7,15 +7,16 @@ from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvmem_core import limits
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import KVMemError
 from kvmem_core.server.access import Access
-from kvmem_core.server.caller import Caller, Service
+from kvmem_core.server.caller import Caller
 from kvmem_core.server.http.answers import as_error
 from kvmem_core.server.http.failures import RefusedError
+from kvmem_core.server.http.sending import Sender
 from kvmem_core.server.models import Models
 from kvmem_core.server.protocols.completions import routes as completions
 from kvmem_core.server.protocols.messages import routes as messages
@@ -23,6 +24,7 @@ from kvmem_core.server.protocols.responses import routes as responses
 from kvmem_core.server.routes import agents, embeddings, status
 from kvmem_core.server.routes import engine as engine_routes
 from kvmem_core.server.routes import models as model_routes
+from kvmem_core.server.service import Service
 
 log = logging.getLogger("kvmem")
 
@@ -38,17 +40,6 @@ ROUTERS = (
 )
 
 _ABANDONED = 499  # nginx's status for a caller that left
-_POLICY = (
-    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    b"require-trusted-types-for 'script'"
-)
-SAFETY_HEADERS = (
-    (b"content-security-policy", _POLICY),
-    (b"cross-origin-resource-policy", b"same-origin"),
-    (b"x-content-type-options", b"nosniff"),
-    (b"cache-control", b"no-store"),
-)
 
 
 def create_app(
@@ -94,25 +85,18 @@ class _Guard:
         # Under another ASGI server, the first request is how the app learns its address.
         if scope.get("server") and not self._service.access.keys:
             self._service.token_files.publish(*scope["server"])
-        started = False
-
-        async def answer(message: Message) -> None:
-            nonlocal started
-            if message["type"] == "http.response.start":
-                started = True
-                message["headers"] = [*message["headers"], *SAFETY_HEADERS]
-            await send(message)
-
+        answer = Sender(send)
         with contextlib.ExitStack() as exits:
             route = f"{scope['method']} {scope['path'].removeprefix(scope.get('root_path', ''))}"
-            scope["kvmem.caller"] = caller = Caller(self._service, exits, route)
+            caller = Caller(self._service, exits, route)
+            scope["kvmem.caller"] = caller
             try:
                 self._service.access.check_site(Headers(scope=scope))
                 await self._app(scope, receive, answer)
             except ClientDisconnect:
                 caller.failed(_ABANDONED, "cancelled")
             except Exception as error:
-                if started:
+                if answer.started:
                     raise
                 if not isinstance(error, KVMemError):
                     log.exception("%s %r failed", scope["method"], scope["path"])

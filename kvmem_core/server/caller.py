@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections.abc import (
     AsyncGenerator,
     Awaitable,
@@ -17,34 +18,19 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Request, Response
 
+from kvmem_core import limits
+from kvmem_core.cache.naming import scoped_agent
 from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.handle import Handle
 from kvmem_core.errors import QueueFullError, RequestTimeoutError
 from kvmem_core.options import Options, check_name
-from kvmem_core.server.access import Access
-from kvmem_core.server.activity import Activity, Failure
+from kvmem_core.server.activity import Activity, AgentName, Failure, Turn
 from kvmem_core.server.agents import AllAgents
 from kvmem_core.server.http.answers import while_connected
 from kvmem_core.server.http.bodies import read_object
 from kvmem_core.server.http.failures import RefusedError
-from kvmem_core.server.models import Models
-from kvmem_core.token_files import TokenFiles
+from kvmem_core.server.service import Service
 from kvmem_core.types import AgentInfo, Chunk, Reply, Stats
-
-
-class Service:
-    """What all requests share. Only the event loop's thread changes it."""
-
-    def __init__(self, models: Models, access: Access, max_requests: int) -> None:
-        self.models = models
-        self.access = access
-        self.max_requests = max_requests
-        self.token_files = TokenFiles(access.token)
-        # None sees everything. A namespace has a view of its own only if a key is tied to it.
-        self.activity = {view: Activity() for view in (None, *access.namespaces)}
-
-    def views(self, namespace: str | None) -> list[Activity]:
-        return [self.activity[view] for view in {None, namespace} if view in self.activity]
 
 
 class Stream(NamedTuple):
@@ -59,7 +45,9 @@ class Caller:
     service: Service
     exits: contextlib.ExitStack  # closed when the response has ended
     route: str
-    tied: str | None = None
+    tied: str | None = None  # the namespace that the caller's key is tied to
+    model: str | None = None  # the served model that the request asks for, once that is known
+    deleted: set[AgentName] = field(default_factory=set)  # while the request was in the queue
     asked: Mapping[str, Any] = field(default_factory=dict)  # the options, checked or not
     engine: Engine = field(init=False)  # set by `use`, or by `WithEngines`
     engines: Sequence[Engine] = ()  # set by `WithEngines`
@@ -90,22 +78,33 @@ class Caller:
 
     def admit(self) -> None:
         """Take a place in the queue until the response ends, or raise `QueueFullError`."""
-        if (count := self.service.activity[None].in_flight) >= self.service.max_requests:
+        count = self.service.activity[None].in_flight
+        if count >= self.service.max_requests:
             raise QueueFullError(f"the queue is full, with {count} requests; try again shortly")
         self.exits.enter_context(self._in_flight())
+        self.deleted = self.exits.enter_context(self.service.watching_deletions())
 
     def failed(self, status: int, code: str) -> None:
         """Record that the request was refused, failed or was cancelled."""
-        namespace, agent = self.tied or self.asked.get("namespace"), self.asked.get("agent")
-        failure = Failure.of(self.route, status, code, namespace, agent)
+        namespace = self.tied or _name(self.asked.get("namespace")) or self.namespace()
+        agent = _name(self.asked.get("agent"))
+        if agent:
+            scope = (_name(self.asked.get(option)) for option in ("user", "cache_salt"))
+            agent = scoped_agent(agent, *scope)
+        route = self.route[: limits.MAX_NAME_CHARS]
+        failure = Failure(time.time(), namespace, agent, route, status, code, self.model)
+        asked_a_model = route.startswith("POST ") and not route.startswith("POST /v1/agents/")
         for view in self.service.views(self.tied):
-            view.failed(status, failure)
+            view.count_failure(status)
+            if asked_a_model and failure.name not in self.deleted:
+                view.failures.appendleft(failure)
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Check a request's options, and fill in the namespace."""
         self.asked = given
         Options.parse(given)  # a name such as `self` must not reach a call's keywords
-        self.asked = options = {**given, "namespace": self.namespace(given.get("namespace"))}
+        options = {**given, "namespace": self.namespace(given.get("namespace"))}
+        self.asked = options
         return options
 
     async def chat(self, messages: Any, given: Mapping[str, Any]) -> Reply:
@@ -169,8 +168,12 @@ class Caller:
         return self.exits.enter_context(await self.engine.asubmit(messages, prime=prime, **options))
 
     def _finished(self, options: Mapping[str, Any], reply: Reply) -> Reply:
-        for view in self.service.views(options["namespace"]):
-            view.finished(options["namespace"], reply, self.engine.model)
+        namespace = options["namespace"]
+        turn = Turn(time.time(), namespace, reply.usage, reply.timing, reply.cache, reply.model)
+        for view in self.service.views(namespace):
+            view.count_turn(turn)
+            if turn.name not in self.deleted:
+                view.turns.appendleft(turn)
         return reply
 
     @contextlib.contextmanager
@@ -183,6 +186,11 @@ class Caller:
         finally:
             for view in views:
                 view.in_flight -= 1
+
+
+def _name(value: object) -> str | None:
+    """Bound a name that the request gave and that may not have been checked."""
+    return value[: limits.MAX_NAME_CHARS] if isinstance(value, str) else None
 
 
 async def _authenticated(request: Request) -> Caller:
@@ -223,6 +231,8 @@ def queued(
     async def route(request: Request, caller: Authenticated) -> Response:
         caller.admit()  # first, so that a full queue costs neither memory nor tokenizing
         body = await read_object(request)
+        named = request.query_params.get("model", body.get("model"))
+        caller.model = caller.service.models.find(named)
         return await while_connected(request.receive, handler(request, caller, body))
 
     return route

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +18,9 @@ from kvmem_core.errors import EngineClosedError, InvalidRequestError
 from kvmem_core.server.http.failures import RefusedError
 
 log = logging.getLogger("kvmem")
+
+_MAX_PATH_CHARS = 4096
+_HUB_SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 
 
 @dataclass(eq=False)
@@ -49,13 +54,17 @@ class Models:
         self, open_engine: Callable[[str], Engine], weights: Mapping[str, int], room: int
     ) -> None:
         self.names = list(weights)
-        self._open_engine, self._weights, self._room = open_engine, weights, room
+        self._open_engine = open_engine
+        self._weights = weights
+        self._room = room
         self._serving: dict[str, _Slot] = {}  # those that take requests, least recently used first
         self._loaded: list[_Slot] = []  # also one that finishes its requests before it goes
         self._one_load = asyncio.Lock()
+        self._unloading = asyncio.Lock()
         self._closing = threading.Lock()
         self._closed = False
-        self._serving[self.names[0]] = first = _Slot(self.names[0])
+        first = _Slot(self.names[0])
+        self._serving[first.name] = first
         self._open(first)
         self.namespace = first.engine.namespace
 
@@ -114,22 +123,29 @@ class Models:
             for engine in self.loaded.values():
                 engine.close()
 
-    def resolve(self, asked: str | None) -> str:
-        """Find the model with that name, or that last part of a name. A lone model has any name."""
+    def find(self, asked: object) -> str | None:
+        """Find the one model that answers to a name. A lone model answers to any."""
         if not asked or len(self.names) == 1:
             return self.names[0]
-        if asked in self.names:
-            return asked
-        found = [n for n in self.names if asked.lower() in (n.lower(), PurePath(n).name.lower())]
-        if len(found) != 1:
-            message = f"this server's models are {', '.join(self.names)}; it has no {asked!r}"
+        if not isinstance(asked, str) or len(asked) > _MAX_PATH_CHARS:
+            return None
+        found = matching(asked, self.names)
+        return found[0] if len(found) == 1 else None
+
+    def resolve(self, asked: str | None) -> str:
+        """Like `find`, but refuses a name that fits no model, or several."""
+        name = self.find(asked)
+        if name is None:
+            offered = ", ".join(self.names)
+            message = f"this server's models are {offered}; {asked!r} names no single one of them"
             raise RefusedError(message, 404, "model_not_found", param="model")
-        return found[0]
+        return name
 
     async def use(self, asked: str | None, exits: contextlib.ExitStack) -> Engine:
         """Load a model if need be, and keep it loaded until `exits` closes."""
         name = self.resolve(asked)
-        if not (slot := self._serving.pop(name, None)):
+        slot = self._serving.pop(name, None)
+        if not slot:
             slot = _Slot(name)
             slot.loading = asyncio.create_task(self._load(slot))
         self._serving[name] = slot
@@ -146,6 +162,11 @@ class Models:
         for slot in slots:
             exits.enter_context(slot.held())
         return [slot.engine for slot in slots]
+
+    async def unloaded(self) -> None:
+        """Wait until a model that is being unloaded has saved its turns."""
+        async with self._unloading:
+            pass
 
     async def _load(self, slot: _Slot) -> None:
         try:
@@ -169,7 +190,8 @@ class Models:
             await slot.released.wait()
         log.info("unloading %r", slot.name)
         self._loaded.remove(slot)
-        await asyncio.to_thread(slot.engine.close)
+        async with self._unloading:
+            await asyncio.to_thread(slot.engine.close)
 
     def _open(self, slot: _Slot) -> None:
         with self._closing:
@@ -177,6 +199,32 @@ class Models:
                 raise EngineClosedError("the server is stopping")
             slot.engine = self._open_engine(slot.name)
             self._loaded.append(slot)
+
+
+def matching(asked: str, names: Sequence[str]) -> list[str]:
+    """The names that `asked` may stand for: itself, the same path, or a path that ends in it."""
+    if asked in names:
+        return [asked]
+    same = [name for name in names if _absolute(name) == _absolute(asked)]
+    if same:
+        return same
+    ending = PurePath(asked.casefold()).parts
+    return [
+        name for name in names if any(parts[-len(ending) :] == ending for parts in _spellings(name))
+    ]
+
+
+def _absolute(name: str) -> str:
+    """By spelling alone, so that a request's text never reaches the file system."""
+    return os.path.abspath(os.path.expanduser("~") + name[1:] if name.startswith("~/") else name)
+
+
+def _spellings(name: str) -> Iterator[tuple[str, ...]]:
+    path = _absolute(name).casefold()
+    yield PurePath(path).parts
+    snapshot = _HUB_SNAPSHOT.search(path)
+    if snapshot:
+        yield snapshot.groups()
 
 
 def share_memory(weights: Mapping[str, int], allowance: int, caches: int | None) -> tuple[int, int]:

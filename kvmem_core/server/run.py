@@ -11,7 +11,6 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
-from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.server.models import Models
 
@@ -55,7 +54,7 @@ def allow_many_connections() -> None:
 class Server(uvicorn.Server):
     """Stops on a signal or when an engine dies, and gives running requests time to finish."""
 
-    def __init__(self, app: ASGIApp, engine: Engine | Models, drain_seconds: float) -> None:
+    def __init__(self, app: ASGIApp, models: Models, drain_seconds: float) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -64,12 +63,13 @@ class Server(uvicorn.Server):
                 server_header=False,
                 proxy_headers=False,
                 lifespan="off",
+                http="h11",  # httptools, which uvicorn prefers, sets no limit on the headers' size
                 ws="none",
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
-        self._engine = engine
+        self._models = models
         self._drain_seconds = drain_seconds
         self._signals = 0
         self.engine_died = False
@@ -92,7 +92,7 @@ class Server(uvicorn.Server):
                 signal.signal(number, handler)
 
     async def on_tick(self, counter: int) -> bool:
-        self.engine_died = self._engine.closed
+        self.engine_died = self._models.closed
         return await super().on_tick(counter) or self.engine_died
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -102,7 +102,7 @@ class Server(uvicorn.Server):
         while not drained.done() and loop.time() < deadline and self._signals < 2:
             await asyncio.wait([drained], timeout=0.1)
         # This saves every finished turn, and answers whatever still runs with an error.
-        await asyncio.to_thread(self._engine.close)
+        await asyncio.to_thread(self._models.close)
         await asyncio.wait([drained], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):  # callers that read nothing
             connection.transport.abort()

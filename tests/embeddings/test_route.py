@@ -86,6 +86,17 @@ def test_it_needs_the_key_and_bounds_a_request(url, monkeypatch):
     assert post(url, {"input": TEXTS}).status_code == 413
 
 
+def test_a_huge_input_is_refused_before_most_of_it_is_tokenized(url, monkeypatch):
+    read = []
+    count = Embedder.count_tokens
+    monkeypatch.setattr(Embedder, "count_tokens", lambda *a: read.extend(a[1]) or count(*a))
+    monkeypatch.setattr(embedding_routes, "MAX_TOKENS", 100)
+    for text, unit in (("1," * 1_000_000, "tokens"), (" " * 3_000_000, "characters")):
+        response = post(url, {"input": text})
+        assert response.status_code == 413 and unit in response.text
+    assert sum(map(len, read)) <= 20_000
+
+
 def test_the_servers_model_is_the_one_that_it_was_given(tiny, tmp_path):
     with (
         Engine(tiny(), cache_dir=tmp_path) as engine,

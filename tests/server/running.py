@@ -22,7 +22,7 @@ from kvmem_core.server.app import create_app
 def in_thread(engine, keys=(), hosts=(), **options):
     """Yields the base URL. The engine is closed with the server."""
     app = create_app(engine, Access.parse("127.0.0.1", keys, hosts), **options)
-    server = run.Server(app, engine, drain_seconds=0)
+    server = run.Server(app, app.state.service.models, drain_seconds=0)
     with run.listen("127.0.0.1", 0) as listener:
         url = run.url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

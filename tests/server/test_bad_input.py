@@ -2,11 +2,15 @@ import copy
 import json
 import random
 import socket
+from typing import Annotated
 
 import httpx
 import pytest
+from pydantic import BeforeValidator
 
+from kvmem import InvalidRequestError
 from kvmem_core.server.http import bodies
+from kvmem_core.validation import Model, validate
 from tests.server.samples import COMPLETIONS, HELLO, ODD_NAMES, WEATHER, json_format
 
 PATHS = [COMPLETIONS, "/v1/engine/chat", "/v1/engine/stream", "/v1/agents/get"]
@@ -171,3 +175,28 @@ def test_no_request_gets_a_500(http, seed):
             assert response.json()["error"].keys() == {"message", "type", "param", "code"}
     assert {200, 400} <= statuses
     assert http.get("/v1/dashboard").status_code == http.get("/metrics").status_code == 200
+
+
+def test_the_shape_of_a_body_is_followed_across_its_slices(http, monkeypatch):
+    monkeypatch.setattr(bodies, "_SLICE_BYTES", 7)
+    body = {"messages": [{"role": "user", "content": "[{" * 300}], "max_tokens": 1}
+    assert http.post(COMPLETIONS, json=body).status_code == 200
+    assert "nested" in http.post(COMPLETIONS, content=b"[" * 200).text
+
+
+def test_validation_stops_at_the_first_wrong_item():
+    seen = []
+
+    def wrong(item):
+        seen.append(item)
+        raise ValueError("is wrong")
+
+    items = list[Annotated[int, BeforeValidator(wrong)]]
+
+    class Inner(Model):
+        values: items
+
+    for kind, value in ((items, [1, 2]), (list[Inner], [{"values": [3, 4]}, {"values": [5]}])):
+        with pytest.raises(InvalidRequestError, match=r"\[0\] is wrong"):
+            validate(kind, value)
+    assert seen == [1, 3]

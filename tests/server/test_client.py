@@ -39,7 +39,7 @@ def dead_url():
 def test_it_has_the_engines_calls(client, engine):
     for ours, theirs in ((client, engine), (client.agents, engine.agents)):
         for name in (name for name in dir(theirs) if not name.startswith("_")):
-            if name in ("submit", "asubmit"):  # a handle lives in the engine's process
+            if name in ("submit", "asubmit", "settings_key"):  # for an engine in this process
                 continue
             mine, its = getattr(ours, name), getattr(theirs, name)
             if callable(its):

@@ -10,7 +10,7 @@ import pytest
 
 import kvmem
 from kvmem import Client
-from kvmem_core.server.models import Models, share_memory
+from kvmem_core.server.models import Models, matching, share_memory
 from tests.server.running import as_owner, in_process, in_thread, sent, wait_until
 from tests.server.samples import COMPLETIONS, HELLO, at_least
 from tests.tiny import conversation, text
@@ -137,3 +137,41 @@ def test_wrong_settings_are_refused_at_the_start(names, tmp_path):
 def test_the_allowance_is_shared_out(sizes, caches, room, share):
     weights = {f"model {at}": size * GIB for at, size in enumerate(sizes)}
     assert share_memory(weights, 16 * GIB, caches and caches * GIB) == (room * GIB, share * GIB)
+
+
+SNAPSHOT = "/hub/models--org--Big-4bit/snapshots/0a1b"
+FOLDERS = ["/models/team-a/Tiny/", "/models/team-b/Tiny", "org/Small", SNAPSHOT, "./here"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "found"),
+    [
+        ("/models/team-a/Tiny", [0]),
+        ("/models/team-b/Tiny/", [1]),
+        ("TEAM-B/tiny", [1]),
+        ("Tiny", [0, 1]),
+        ("b/Tiny", []),
+        ("small", [2]),
+        ("org/Big-4bit", [3]),
+        ("big-4bit", [3]),
+        ("here", [4]),
+        ("~/here", [4]),
+        ("/", []),
+        (".", []),
+    ],
+)
+def test_a_folder_answers_to_the_names_that_people_type(asked, found, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert matching(asked, FOLDERS) == [FOLDERS[index] for index in found]
+
+
+def test_the_listed_length_is_the_one_that_fits(tiny, tmp_path):
+    model = tiny(max_position_embeddings=400_000)
+    with (
+        kvmem.Engine(model, cache_dir=tmp_path, memory_budget="1MiB") as engine,
+        in_thread(engine) as url,
+        Client(url) as client,
+    ):
+        (entry,) = httpx.get(f"{url}/v1/models").json()["data"]
+        assert entry["context_length"] == client.capacity == engine.capacity < 400_000

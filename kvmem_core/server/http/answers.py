@@ -89,11 +89,12 @@ class EventStream(StreamingResponse):
         return _body(framing.end, more=False)
 
     async def _keep_alive(self, send: Send, framing: Framing) -> None:
-        while True:
-            count = self._count
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if count == self._count:
-                await send(_body(framing.keep_alive))
+        with contextlib.suppress(ClientDisconnect):  # the next event's send raises it again
+            while True:
+                count = self._count
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if count == self._count:
+                    await send(_body(framing.keep_alive))
 
 
 def _body(data: bytes, *, more: bool = True) -> Message:

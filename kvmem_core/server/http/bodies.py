@@ -2,11 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 from fastapi import Request
+from numpy.typing import NDArray
 
 from kvmem_core import limits
 from kvmem_core.config import format_size
@@ -18,6 +19,7 @@ MAX_BODY_VALUES = 1_000_000
 STALL_SECONDS = 30
 
 _SMALL_BYTES = 64 << 10
+_SLICE_BYTES = 1 << 20
 
 
 async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
@@ -28,7 +30,8 @@ async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
 
     declared = request.headers.get("content-length", "")
     check(int(declared) if declared.isdecimal() else 0)
-    size, stream = 0, request.stream()
+    size = 0
+    stream = request.stream()
     while True:
         try:
             async with asyncio.timeout(STALL_SECONDS):
@@ -38,22 +41,29 @@ async def pieces(request: Request, limit: int) -> AsyncIterator[bytes]:
             raise RefusedError(message, 408, "request_timeout") from None
         if piece is None:
             return
-        check(size := size + len(piece))
+        size += len(piece)
+        check(size)
         yield piece
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    return await parse_object(b"".join([piece async for piece in pieces(request, MAX_BODY_BYTES)]))
+    body = bytearray()
+    async for piece in pieces(request, MAX_BODY_BYTES):
+        body += piece
+    return await parse_object(body)
 
 
-async def parse_object(body: bytes) -> dict[str, Any]:
+async def parse_object(body: bytearray) -> dict[str, Any]:
+    """Parse a JSON object. This empties `body`, so that a large one is not held three times."""
     return _parse(body) if len(body) < _SMALL_BYTES else await asyncio.to_thread(_parse, body)
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def _parse(body: bytearray) -> dict[str, Any]:
     _check_shape(body)
     try:
-        value = json.loads(body.decode("utf-8-sig"), parse_constant=_not_a_number)
+        text = body.decode("utf-8-sig")
+        body.clear()
+        value = json.loads(text, parse_constant=_not_a_number)
     except ValueError as error:
         raise RefusedError(f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(value, dict):
@@ -65,16 +75,30 @@ def _not_a_number(word: str) -> NoReturn:
     raise ValueError(f"{word} is not a number")
 
 
-def _check_shape(body: bytes) -> None:
-    """Before parsing, which would make a gigabyte of objects from 32 MiB of brackets."""
+def _check_shape(body: bytearray) -> None:
+    """Check before parsing, which would make a gigabyte of objects from 32 MiB of brackets."""
+    values = 0
+    depth = 0
+    for outside in _outside_strings(body):
+        opens = (outside == ord("[")) | (outside == ord("{"))
+        closes = (outside == ord("]")) | (outside == ord("}"))
+        values += int(np.count_nonzero(outside == ord(",")) + np.count_nonzero(opens))
+        if values > MAX_BODY_VALUES:
+            message = f"the body holds more than {MAX_BODY_VALUES:,} JSON values"
+            raise RefusedError(message, 413, "request_too_large")
+        steps = np.where(opens[opens | closes], 1, -1)
+        if depth + steps.cumsum().max(initial=0) > MAX_BODY_DEPTH:
+            message = f"the body is nested more than {MAX_BODY_DEPTH} levels deep"
+            raise RefusedError(message, code="invalid_json")
+        depth += int(steps.sum())
+
+
+def _outside_strings(body: bytearray) -> Iterator[NDArray[np.uint8]]:
+    """Yield the bytes that are in no JSON string, a slice at a time."""
     text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    outside = text[~np.logical_xor.accumulate(text == ord('"'))]
-    opens = (outside == ord("[")) | (outside == ord("{"))
-    closes = (outside == ord("]")) | (outside == ord("}"))
-    values = np.count_nonzero(outside == ord(",")) + np.count_nonzero(opens)
-    if max(values, np.count_nonzero(closes)) > MAX_BODY_VALUES:
-        message = f"the body holds more than {MAX_BODY_VALUES:,} JSON values"
-        raise RefusedError(message, 413, "request_too_large")
-    if np.where(opens[opens | closes], 1, -1).cumsum().max(initial=0) > MAX_BODY_DEPTH:
-        message = f"the body is nested more than {MAX_BODY_DEPTH} levels deep"
-        raise RefusedError(message, code="invalid_json")
+    in_string = False
+    for start in range(0, len(text), _SLICE_BYTES):
+        part = text[start : start + _SLICE_BYTES]
+        inside = np.logical_xor.accumulate(part == ord('"')) ^ in_string
+        in_string = bool(inside[-1])
+        yield part[~inside]

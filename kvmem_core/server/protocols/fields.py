@@ -10,7 +10,6 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     AliasChoices,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -22,7 +21,7 @@ from kvmem_core.cache.naming import default_agent
 from kvmem_core.chat.prompt.messages import clean_messages
 from kvmem_core.options import check_name
 from kvmem_core.server.http.failures import RefusedError, unsupported
-from kvmem_core.validation import invalid_request, must_be, validate
+from kvmem_core.validation import Model, invalid_request, must_be, validate
 
 log = logging.getLogger("kvmem")
 
@@ -59,7 +58,7 @@ class Arguments(NamedTuple):
     options: Json
 
 
-class Fields(BaseModel):
+class Fields(Model):
     """A JSON object in a request. Null means absent, and unknown fields are left out."""
 
     model_config = ConfigDict(strict=True)

@@ -14,11 +14,11 @@ from starlette.types import Message, Receive, Scope, Send
 from kvmem_core import wire
 from kvmem_core.errors import EngineClosedError, KVMemError
 from kvmem_core.server.access import Access
-from kvmem_core.server.app import SAFETY_HEADERS
 from kvmem_core.server.http import bodies
 from kvmem_core.server.http.answers import as_error, last_words
 from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.http.framing import framing_of
+from kvmem_core.server.http.sending import SAFETY_HEADERS
 from kvmem_core.server.protocols.responses.request import ResponseRequest
 from kvmem_core.server.protocols.responses.routes import RECORDS_IN_SCOPE, RECORDS_PATH
 from kvmem_core.server.replicas.affinity import routing_key
@@ -142,7 +142,7 @@ class _Relayed(Response):
 
 async def _fields(call: Call) -> dict[str, Any]:
     try:
-        return await bodies.parse_object(b"".join(call.body))
+        return await bodies.parse_object(bytearray().join(call.body))
     except RefusedError:  # the replica knows whether the body or the route is wrong
         return {}
 

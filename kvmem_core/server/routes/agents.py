@@ -77,7 +77,11 @@ async def act(request: Request, caller: WithEngines, action: str) -> Response:
     names = ("id", "new_id") if action == "fork" else ("id",)
     ids, namespace = await _read(request, caller, *names)
     method = getattr(caller.agents, action)
-    return as_json(await run_in_threadpool(method, *ids, namespace=namespace) or {})
+    try:
+        return as_json(await run_in_threadpool(method, *ids, namespace=namespace) or {})
+    finally:
+        if action == "delete":  # even if it is unknown: its requests may all have been refused
+            caller.service.forget((namespace, ids[0]))
 
 
 async def _read(request: Request, caller: Caller, *names: str) -> tuple[list[Any], str]:

@@ -6,25 +6,29 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, StrictInt, field_validator
+from pydantic import Field, StrictInt, field_validator
 
 from kvmem_core.embeddings import Embedder
 from kvmem_core.server.caller import Caller, queued
 from kvmem_core.server.http.answers import as_json
 from kvmem_core.server.http.failures import RefusedError
-from kvmem_core.validation import must_be, validate
+from kvmem_core.validation import Model, must_be, validate
 
 router = APIRouter(prefix="/v1")
 
 # OpenAI's limits, which its clients already split their batches to fit.
 MAX_INPUTS = 2048
 MAX_TOKENS = 300_000
+# Tokenizing takes hundreds of bytes a character, even for a text that has few tokens.
+MAX_CHARS = 8 * MAX_TOKENS
+
+_SLICE_CHARS = 20_000
 
 # One request at a time: ONNX Runtime uses every core, and chat requests need the shared threads.
 _thread = ThreadPoolExecutor(1, "kvmem-embeddings")
 
 
-class _Request(BaseModel):
+class _Request(Model):
     input: Annotated[
         list[str | list[StrictInt]],
         Field(min_length=1, max_length=MAX_INPUTS),
@@ -43,12 +47,21 @@ class _Request(BaseModel):
 @router.post("/embeddings")
 @queued
 async def embed(request: Request, caller: Caller, body: dict[str, Any]) -> Response:
+    caller.model = None  # no chat model answers
     model = request.app.state.embedding_model
-    return await asyncio.wrap_future(_thread.submit(_answer, model, body))
+    asked, texts = await asyncio.to_thread(_read, body)
+    return await asyncio.wrap_future(_thread.submit(_answer, model, asked, texts))
 
 
-def _answer(model: str | None, body: dict[str, Any]) -> Response:
+def _read(body: dict[str, Any]) -> tuple[_Request, list[str]]:
     asked = validate(_Request, body)
+    texts = [item if isinstance(item, str) else _decode(item) for item in asked.input]
+    if sum(map(len, texts)) > MAX_CHARS:
+        raise _too_large(f"{MAX_CHARS:,} characters")
+    return asked, texts
+
+
+def _answer(model: str | None, asked: _Request, texts: list[str]) -> Response:
     try:
         embedder = Embedder(model)
     except ModuleNotFoundError as error:
@@ -56,10 +69,7 @@ def _answer(model: str | None, body: dict[str, Any]) -> Response:
     if asked.dimensions not in (None, embedder.dimensions):
         message = f"{embedder.model} gives {embedder.dimensions} dimensions, not {asked.dimensions}"
         raise RefusedError(message, param="dimensions")
-    texts = [item if isinstance(item, str) else _decode(item) for item in asked.input]
-    if (tokens := embedder.count_tokens(texts)) > MAX_TOKENS:
-        message = f"the input has {tokens:,} tokens, and a request may have {MAX_TOKENS:,}"
-        raise RefusedError(message, 413, "request_too_large", param="input")
+    tokens = _count_tokens(embedder, texts)
     packed = asked.encoding_format == "base64"
     vectors = [
         base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist()
@@ -68,6 +78,25 @@ def _answer(model: str | None, body: dict[str, Any]) -> Response:
     data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return as_json({"object": "list", "data": data, "model": embedder.model, "usage": usage})
+
+
+def _count_tokens(embedder: Embedder, texts: list[str]) -> int:
+    """Count the tokens, or refuse the texts without tokenizing much more than the limit."""
+    rough = 0
+    for text in texts:
+        for start in range(0, len(text), _SLICE_CHARS):
+            rough += embedder.count_tokens([text[start : start + _SLICE_CHARS]])
+            if rough > 1.01 * MAX_TOKENS:  # each cut adds a few tokens
+                raise _too_large(f"{MAX_TOKENS:,} tokens")
+    tokens = embedder.count_tokens(texts)
+    if tokens > MAX_TOKENS:
+        raise _too_large(f"{MAX_TOKENS:,} tokens")
+    return tokens
+
+
+def _too_large(limit: str) -> RefusedError:
+    message = f"the input has more than the {limit} that a request may have"
+    return RefusedError(message, 413, "request_too_large", param="input")
 
 
 def _decode(ids: list[int]) -> str:

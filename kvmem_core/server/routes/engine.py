@@ -6,6 +6,7 @@ The query's `model` chooses the engine.
 import asyncio
 from typing import Any
 
+import anyio.to_thread
 from fastapi import APIRouter, Request, Response
 
 from kvmem_core.server.caller import Authenticated, Caller, WithEngines, queued
@@ -26,8 +27,14 @@ async def _arguments(
 @router.get("")
 async def describe(caller: Authenticated, model: str | None = None) -> Response:
     await caller.use(model)
-    facts = {"model": caller.engine.model, "context_length": caller.engine.context_length}
-    return as_json(facts | {"namespace": caller.namespace()})
+    return as_json(
+        {
+            "model": caller.engine.model,
+            "namespace": caller.namespace(),
+            "context_length": caller.engine.context_length,
+            "capacity": caller.engine.capacity,
+        }
+    )
 
 
 @router.post("/chat")
@@ -64,8 +71,9 @@ async def render(request: Request, caller: Caller, body: dict[str, Any]) -> Resp
 
 
 @router.get("/stats")
-def stats(caller: WithEngines) -> Response:
-    return as_json(caller.stats())
+async def stats(caller: WithEngines) -> Response:
+    threads = caller.service.status_threads
+    return as_json(await anyio.to_thread.run_sync(caller.stats, limiter=threads))
 
 
 @router.post("/flush")

@@ -29,7 +29,7 @@ async def get_model(caller: Authenticated, name: str) -> Response:
 
 def _entry(models: Models, name: str) -> dict[str, Any]:
     engine = models.loaded.get(name)
-    length = engine.context_length if engine else None
+    length = engine.capacity if engine else None
     return {
         "id": name,
         "object": "model",

@@ -1,12 +1,14 @@
 """Health, metrics and the dashboard."""
 
 import collections
+import time
 from importlib import resources
 
+import anyio.to_thread
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import PositiveInt
 
+from kvmem_core.server.activity import Activity
 from kvmem_core.server.caller import Caller, WithEngines, check_owner
 from kvmem_core.server.http.answers import as_json
 from kvmem_core.types import AgentInfo, Stats
@@ -32,23 +34,29 @@ async def health(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(caller: WithEngines) -> Response:
-    stats, agents = await run_in_threadpool(_survey, caller)
+    """Needs no token: it names no agent, and a scraper could not follow a token's changes."""
+    stats, agents = await _survey(caller)
     return Response(caller.activity.metrics(stats, agents), media_type=METRICS_TYPE)
 
 
 @router.get("/v1/dashboard", dependencies=[Depends(check_owner)])
 async def overview(caller: WithEngines, search: str = "", pages: str = "1") -> Response:
-    """List the latest agents whose id or namespace has `search` in it, `pages` times 200."""
+    """List the latest agents that match `search`, `pages` times 200 of them."""
     limit = SHOWN_AGENTS * validate(PositiveInt, pages, "pages")
-    stats, agents = await run_in_threadpool(_survey, caller)
-    text, models = search.casefold(), caller.service.models
-    found = [a for a in agents if text in a.id.casefold() or text in a.namespace.casefold()]
+    began = time.time()
+    stats, agents = await _survey(caller)
+    if stats.disk_budget:
+        _forget_vanished(caller.activity, agents, began)
+    usual = caller.namespace()
+    found = [agent for agent in agents if _matches(agent, search.casefold(), usual)]
     return as_json(
         {
             "model": caller.engine.model,
-            "models": models.names,
-            "loaded": list(models.loaded),
+            "models": caller.service.models.names,
+            "loaded": list(caller.service.models.loaded),
             "namespace": caller.tied,
+            "default_namespace": usual,
+            "needs_key": bool(caller.service.access.keys),
             "stats": stats,
             "tiers": collections.Counter(agent.tier for agent in agents),
             "agents": found[:limit],
@@ -62,12 +70,12 @@ async def overview(caller: WithEngines, search: str = "", pages: str = "1") -> R
 
 # The page holds no data, so it needs no key: it is what asks for one.
 @router.get("/")
-def page() -> Response:
+async def page() -> Response:
     return _file("index.html", "text/html")
 
 
 @router.get("/dashboard/{name}")
-def asset(name: str) -> Response:
+async def asset(name: str) -> Response:
     if name not in _ASSETS:
         raise HTTPException(404)
     return _file(name, _ASSETS[name])
@@ -78,6 +86,24 @@ def _file(name: str, media_type: str) -> Response:
     return Response(file.read_bytes(), media_type=media_type)
 
 
-def _survey(caller: Caller) -> tuple[Stats, list[AgentInfo]]:
-    agents = caller.visible_agents()
-    return caller.stats(agents), agents
+async def _survey(caller: Caller) -> tuple[Stats, list[AgentInfo]]:
+    def survey() -> tuple[Stats, list[AgentInfo]]:
+        agents = caller.visible_agents()
+        return caller.stats(agents), agents
+
+    return await anyio.to_thread.run_sync(survey, limiter=caller.service.status_threads)
+
+
+def _matches(agent: AgentInfo, search: str, default_namespace: str) -> bool:
+    """Search only what the page shows, which leaves out the default namespace."""
+    shown = [agent.id]
+    if agent.namespace != default_namespace:
+        shown.append(agent.namespace)
+    return any(search in text.casefold() for text in shown)
+
+
+def _forget_vanished(activity: Activity, agents: list[AgentInfo], listed_at: float) -> None:
+    """Drop the requests of agents that are gone: another process may have deleted them."""
+    stored = {(agent.namespace, agent.id) for agent in agents}
+    newer = {turn.name for turn in activity.turns if turn.time >= listed_at}
+    activity.forget({turn.name for turn in activity.turns} - newer - stored)
