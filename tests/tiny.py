@@ -226,7 +226,8 @@ class _PackingCache(cache.KVCache):
 
 
 def _rounded(x):
-    return x.astype(mx.bfloat16).astype(x.dtype)
+    """To the dtype of a page, which is bfloat16 for a float32 model."""
+    return x.astype(mx.bfloat16).astype(x.dtype) if x.dtype == mx.float32 else x
 
 
 def _on_grid(x, axis):

@@ -123,6 +123,13 @@ inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(unsigned& m0, unsigne
     *out[m] = at(2 * t) | unsigned(at(2 * t + 1)) << 16;
   }
 }
+inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(unsigned& m0, unsigned& m1, unsigned& m2,
+                                                     unsigned& m3, unsigned row) {
+  const emu::Lane* lanes = emu::exchange({row});
+  unsigned* out[] = {&m0, &m1, &m2, &m3};
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int m = 0; m < 4; m++) *out[m] = ((const unsigned*)(emu::dynamic + lanes[8 * m + g].words[0]))[t];
+}
 }  // namespace ptx
 
 template <class... A> void unpack_and_call(void (*kernel)(A...), const int64_t* words) {

@@ -1,5 +1,6 @@
 """The CUDA kernels for recurrent layers and for sampling, and attention in the emulator."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -49,6 +50,14 @@ def test_tiles_of_either_height_may_end_inside_a_token(monkeypatch, turns):
     monkeypatch.setattr(paged, "_FEW_TURNS", turns)
     kernels = CudaKernels(GroupSpec(1, 1, 64, 64, "float16", 4))
     assert_matches_portable(kernels, 3, passes=[(380, 3), (7, 1), (2, 6)], longest=8)
+
+
+@pytest.mark.parametrize("keys, window", [(64, None), (192, 100)])
+def test_long_chunks_take_the_flash_kernel_of_ampere(device, monkeypatch, keys, window):
+    monkeypatch.setattr(paged.PagedAttention, "plan", None)
+    small = dataclasses.replace(device, wgmma=False, processors=1)
+    kernels = CudaKernels(GroupSpec(1, 1, keys, 64, "float16", 4, window), small)
+    assert_matches_portable(kernels, 3, passes=[(140,), (70,)], longest=70)
 
 
 def test_pinned_memory_is_lent_until_its_last_view_goes():

@@ -35,6 +35,15 @@ def test_the_paths_of_older_gpus_match(mma):
     assert_matches_portable(CudaKernels(LLAMA, device), 4, passes=[(700, 1), (1, 70)])
 
 
+@pytest.mark.parametrize("case", ["llama", "8 bits", "16 bits", "window", "wide", "unequal"])
+def test_the_flash_kernel_matches_within_the_shared_memory_of_an_rtx_card(case):
+    spec, group = CASES[case]
+    device = replace(driver.current_device(), wgmma=False, processors=8, shared_bytes=100 << 10)
+    kernels = CudaKernels(spec, device)
+    assert_matches_portable(kernels, group)
+    assert kernels.attention(spec.kv_heads * group).prefill.kernel.shared <= 99 << 10
+
+
 def test_a_context_split_many_ways_matches():
     passes = [(2500, 1), (2500, 1), (1, 1), (2, 1), (32, 1)]
     assert_matches_portable(CudaKernels(LLAMA), 4, passes=passes)

@@ -39,7 +39,8 @@ def test_hopper_kernels_compile_and_keep_their_products_asynchronous(tmp_path):
 
 def test_the_other_kernels_compile_for_ampere(tmp_path):
     device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
-    kernels = [PagedAttention(SPEC, device, 4).kernel]
+    prefill = PrefillAttention(SPEC, device, 4)
+    kernels = [PagedAttention(SPEC, device, 4).kernel, prefill.kernel, prefill.unpack]
     kernels += [page_kernel(device, f, SPEC, mx.float32) for f in ("append", "seal", "gather")]
     kernels += [Kernel(device, file, {}) for file in ("locate", "move")]
     compile_together(kernels, "sm_86", tmp_path)

@@ -63,7 +63,7 @@ class CudaKernels:
     def attention(self, heads: int) -> _Attention:
         if heads not in self._attention:
             arguments = self.spec, self.device, heads // self.spec.kv_heads
-            long = prefill.supports(self.spec, self.device)
+            long = prefill.supports(self.spec)
             self._attention[heads] = _Attention(
                 paged.PagedAttention(*arguments),
                 prefill.PrefillAttention(*arguments) if long else None,

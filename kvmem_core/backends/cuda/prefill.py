@@ -1,10 +1,12 @@
-"""Long chunks on Hopper: dequantize a layer into tiles, then multiply with `wgmma`.
+"""Attention for long chunks: a layer is dequantized into tiles, for a flash attention kernel.
 
+Hopper runs `src/prefill.cu`, which uses `wgmma`. Other GPUs from Ampere on run `src/flash.cu`.
 MLX's fused attention plans every new shape for longer than this takes to run, and lengths
 here are only numbers in a table.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -14,33 +16,51 @@ from kvmem_core.backends.cuda.ordering import LaunchOrder
 from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
-_ROWS = 128
-_STAGES = 3
+_HOPPER_STAGES = 3
 
 
-def supports(spec: GroupSpec, device: Device) -> bool:
-    """Of the groups that the paged kernel supports."""
-    return device.wgmma and spec.key_dim % 64 == 0 and spec.value_dim % 64 == 0
+class _Tiling(NamedTuple):
+    kernel: Kernel
+    rows: int  # query rows of a block
+    step: int = 1  # pages that a block reads at a time
+    slices: int = 1  # blocks that share a row's value channels
+
+
+def supports(spec: GroupSpec) -> bool:
+    """Whether these kernels cover a group that the paged kernel covers."""
+    return spec.key_dim % 64 == 0 and spec.value_dim % 64 == 0
+
+
+def _hopper_tiling(spec: GroupSpec, device: Device, group: int) -> _Tiling:
+    # Registers bound the step and the width: a thread holds its queries, scores, weights and sums.
+    step = 2 if spec.key_dim <= 128 else 1
+    width = 128 if spec.value_dim % 128 == 0 else 64
+    stage_bytes = step * (spec.key_dim + width) * PAGE * 2
+    constants = {**page_constants(spec), "GROUP": group, "STEP_PAGES": step, "SLICE": width}
+    shared = 1024 + _HOPPER_STAGES * (stage_bytes + 8)
+    kernel = Kernel(device, "prefill", constants, shared=shared)
+    return _Tiling(kernel, 128, step, spec.value_dim // width)
+
+
+def _ampere_tiling(spec: GroupSpec, device: Device, group: int) -> _Tiling:
+    # With two tiles of rows, a warp loads each key half as often. Wide heads lack the registers.
+    row_tiles = 2 if max(spec.key_dim, spec.value_dim) <= 128 else 1
+    rows = 64 * row_tiles
+    shared = 2 * (rows * spec.key_dim + PAGE * (spec.key_dim + spec.value_dim))  # 96 KiB at most
+    constants = {**page_constants(spec), "GROUP": group, "ROW_TILES": row_tiles}
+    return _Tiling(Kernel(device, "flash", constants, threads=128, resident=2, shared=shared), rows)
 
 
 class PrefillAttention:
     """For `group` query heads to each key head."""
 
     def __init__(self, spec: GroupSpec, device: Device, group: int) -> None:
-        self._spec, self._group, self._processors = spec, group, device.processors
-        # Registers bound both: a thread holds its queries, scores, weights and sums.
-        self._step = 2 if spec.key_dim <= 128 else 1
-        width = 128 if spec.value_dim % 128 == 0 else 64
-        self._slices = spec.value_dim // width
-        stage_bytes = self._step * (spec.key_dim + width) * PAGE * 2
-        constants = page_constants(spec)
-        self.unpack = Kernel(device, "tiles", constants, resident=2)
-        self.kernel = Kernel(
-            device,
-            "prefill",
-            {**constants, "GROUP": group, "STEP_PAGES": self._step, "SLICE": width},
-            shared=1024 + _STAGES * (stage_bytes + 8),
-        )
+        self._spec = spec
+        self._group = group
+        self._processors = device.processors
+        self._tiling = (_hopper_tiling if device.wgmma else _ampere_tiling)(spec, device, group)
+        self.kernel = self._tiling.kernel
+        self.unpack = Kernel(device, "tiles", page_constants(spec), resident=2)
 
     def pays_for(self, table: SpanTable) -> bool:
         """Contexts are not split here, so a chunk must keep enough of the device busy."""
@@ -64,12 +84,12 @@ class PrefillAttention:
     ) -> mx.array:
         """`operands` are the whole pass's queries, and the sinks."""
         spec = self._spec
-        pages = -(-table.pages // self._step) * self._step
+        pages = -(-table.pages // self._tiling.step) * self._tiling.step
         chain.launch(self.unpack, [table.array, *pools, tiles], (pages, spec.kv_heads, 1))
-        blocks = self._row_blocks(table), spec.kv_heads, self._slices
+        blocks = self._row_blocks(table), spec.kv_heads, self._tiling.slices
         shape = table.count, spec.kv_heads * self._group, spec.value_dim
         inputs = [*operands, table.array, tiles]
         return chain.launch(self.kernel, inputs, blocks, [shape], operands[0].dtype, scalars)[0]
 
     def _row_blocks(self, table: SpanTable) -> int:
-        return -(-table.count * self._group // _ROWS)
+        return -(-table.count * self._group // self._tiling.rows)

@@ -10,7 +10,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// Arrays that only order launches (see chain.py). `After` is the last input.
+// Arrays that only order launches (see ordering.py). `After` is the last input.
 using After = const void*;
 using Token = void*;
 

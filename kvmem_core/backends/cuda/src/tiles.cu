@@ -1,4 +1,4 @@
-// Dequantizes a span's pages into the tiles that prefill.cu copies to shared memory as they are.
+// Dequantizes a span's pages into the tiles that prefill.cu and flash.cu read.
 //
 // A page of one head is KEY_DIM / 64 tiles of [tokens][channels], then VALUE_DIM / 64 tiles of
 // [channels][tokens]. A tile's row is 128 bytes, in wgmma's swizzled order. A block does one such
