@@ -1,6 +1,6 @@
 """Checking a route through a model against mlx-lm's own cache, before any request takes it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from kvmem_core.backends.check import AttentionCheck
 from kvmem_core.backends.interface import Array, Span, to_numpy
+from kvmem_core.backends.shared.weights import has_experts
 from kvmem_core.model.network import Network, Part
 from kvmem_core.model.weights import Weights
 
@@ -18,17 +19,28 @@ _LENGTH = 8
 # Cached and new tokens: decodes beside a chunk, and a decode alone.
 _PACKED_BATCHES = [(150, 1), (140, 1), (130, 12)], [(150, 1)]
 _SAMPLED_LOGITS = 32
-_TOLERANCE, _FLOAT32_TOLERANCE, _WIDEST_TOLERANCE = 0.06, 0.01, 0.2
+_TOLERANCE = 0.06
+_FLOAT32_TOLERANCE = 0.01
+_WIDEST_TOLERANCE = 0.2
+_EXPERT_DRAWS = 8
+
+
+class _Reference(NamedTuple):
+    """Two short sequences, and mlx-lm's own logits for them."""
+
+    tokens: np.ndarray
+    logits: np.ndarray
 
 
 class Probe:
-    """Holds mlx-lm's own logits and caches for two short sequences."""
+    """Compares routes with mlx-lm's own logits. `caches` are mlx-lm's, after a pass."""
 
     def __init__(self, weights: Weights, vocabulary: int) -> None:
-        tokens = np.arange(1, 2 * _LENGTH + 1, dtype=np.int32) * 7919 % vocabulary
-        self._weights, self._tokens = weights, tokens.reshape(2, _LENGTH)
+        self._weights = weights
+        self._vocabulary = vocabulary
         self.caches = make_prompt_cache(weights.module)
-        self._expected = _centered(to_numpy(weights(mx.array(self._tokens), self.caches)))
+        self._references = [self._run_stock(0, self.caches)]
+        self._expected = self._references[0].logits
         if not np.isfinite(self._expected).all():
             raise FloatingPointError("its logits are not finite")
         self.vocab_size: int = self._expected.shape[-1]
@@ -56,24 +68,43 @@ class Probe:
                 if not network.route.paged_prefill:
                     trial.check_fetch()
 
+    def _run_stock(self, draw: int, caches: list[Any]) -> _Reference:
+        numbers = np.arange(1, 2 * _LENGTH + 1, dtype=np.int32) + 2 * _LENGTH * draw
+        tokens = (numbers * 7919 % self._vocabulary).reshape(2, _LENGTH)
+        return _Reference(tokens, _centered(to_numpy(self._weights(mx.array(tokens), caches))))
+
+    def _reference(self, draw: int) -> _Reference:
+        if draw == len(self._references):
+            self._references.append(self._run_stock(draw, make_prompt_cache(self._weights.module)))
+        return self._references[draw]
+
     def _check_logits(self, network: Network) -> None:
         for kernels in network.kernels:
             kernels.exact.resize(2)
-        errors: list[float] = []
-        for step in _STEPS:
-            output = network.forward([self._part(network, *part) for part in step])
-            mx.eval(output.pending)
-            output.keep()
-            expected = np.stack([self._expected[sequence, end - 1] for sequence, _, end in step])
-            errors += _distances(output.logits, expected)
         dtypes = {group.dtype for group in network.spec.groups}
-        # Rounding can tip one token to another expert, so a single row gets more slack.
-        error = np.max([np.median(errors), np.max(errors) / 4])
-        if error <= (_FLOAT32_TOLERANCE if dtypes == {"float32"} else _TOLERANCE):
-            return
+        tolerance = _FLOAT32_TOLERANCE if dtypes == {"float32"} else _TOLERANCE
+        # Rounding can tip a token to another expert, which moves its logits as a fault would. A
+        # fault shows again with other tokens, and such chance does not. So each row keeps its best.
+        errors = np.array(np.inf)
+        for draw in range(_EXPERT_DRAWS if has_experts(self._weights.module) else 1):
+            errors = np.minimum(errors, self._errors(network, self._reference(draw)))
+            error = np.max([np.median(errors), np.max(errors) / 4])  # one row gets more slack
+            if error <= tolerance:
+                return
         precision = max((mx.finfo(getattr(mx, dtype)).eps for dtype in dtypes), default=0)
         if not (error <= _WIDEST_TOLERANCE and error <= 2 * self._sensitivity(precision)):
             raise FloatingPointError(f"its logits differ from mlx-lm's by {np.max(errors):.0%}")
+
+    def _errors(self, network: Network, reference: _Reference) -> list[float]:
+        """Run the steps, and return how far each part's logits are from mlx-lm's."""
+        errors = []
+        for step in _STEPS:
+            output = network.forward([_part(network, reference.tokens, *part) for part in step])
+            mx.eval(output.pending)
+            output.keep()
+            expected = np.stack([reference.logits[sequence, end - 1] for sequence, _, end in step])
+            errors += _distances(output.logits, expected)
+        return errors
 
     def _sensitivity(self, precision: float) -> float:
         """Measure how far mlx-lm's own logits move when its cache is off by a rounding error.
@@ -90,17 +121,18 @@ class Probe:
 
         errors = []
         for at in range(_LENGTH):
-            logits = self._weights(mx.array(self._tokens[:, at : at + 1]), caches)
+            logits = self._weights(mx.array(self._references[0].tokens[:, at : at + 1]), caches)
             errors += _distances(logits[:, 0], self._expected[:, at])
             for cache in caches:
                 for part in getattr(cache, "caches", [cache]):
                     vars(part).update(tree_map(nudged, vars(part)))
         return float(np.median(errors))
 
-    def _part(self, network: Network, sequence: int, start: int, end: int) -> Part:
-        span = Span(start, end - start, np.array([~sequence], np.int32))
-        tokens, state = self._tokens[sequence, start:end], sequence if network.spec.state else None
-        return Part(tokens, start, [span] * len(network.kernels), state, 1)
+
+def _part(network: Network, tokens: np.ndarray, sequence: int, start: int, end: int) -> Part:
+    span = Span(start, end - start, np.array([~sequence], np.int32))
+    state = sequence if network.spec.state else None
+    return Part(tokens[sequence, start:end], start, [span] * len(network.kernels), state, 1)
 
 
 def _distances(logits: Array, expected: np.ndarray) -> list[float]:

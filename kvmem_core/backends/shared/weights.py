@@ -21,6 +21,10 @@ def expert_layers(model: Any) -> Iterator[tuple[Any, list[list[Any]]]]:
             yield module, [[module[name] for name in names] for names in stages]
 
 
+def has_experts(model: Any) -> bool:
+    return any(isinstance(module, SwitchGLU | SwitchMLP) for module in model.modules())
+
+
 def left_to_mlx(model: Any, mark: str) -> list[str]:
     """Describe the layers with a weight product that lack the attribute `mark`, by format."""
     counts = collections.Counter(
