@@ -34,6 +34,9 @@ class Runner:
 
         Take a feed's next sample only once the one before has been accepted, and equals its guess.
         """
+        return self.network.with_fallback(lambda: self._run(feeds))
+
+    def _run(self, feeds: Sequence[Feed]) -> list[Iterable[Sample]]:
         queued, self._queued = self._queued, None
         output = queued[1] if queued and queued[0] == _places(feeds, 0) else self.forward(feeds)
         queued = None  # its states are free again

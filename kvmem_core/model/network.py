@@ -1,9 +1,10 @@
 """Running a model's own code over any mix of decodes and prefill chunks."""
 
+import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -21,10 +22,15 @@ from kvmem_core.backends.interface import (
 from kvmem_core.backends.shared.pacing import Pacer
 from kvmem_core.backends.shared.states import ArrayStates
 from kvmem_core.cache.keys import Tokens
+from kvmem_core.errors import summary
 from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer
 from kvmem_core.model.recurrent import RaggedCache, Recurrence, StockStates
 from kvmem_core.model.seam import DenseCache, PagedCache
 from kvmem_core.model.weights import Weights
+
+log = logging.getLogger("kvmem")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,7 @@ class Network:
         self.backend, self.starts_early = backend, backend.starts_early
         recorded = [*self.kernels, *[self.states] * self._ragged]
         self.replayer = backend.replayer(recorded) if route.replays else None
+        self._refusals: set[str] = set()  # each is logged once
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
@@ -106,6 +113,35 @@ class Network:
         output.logits = self._pass(parts, tokens, states, output, early=False)  # the device is busy
         output.pending += [] if isinstance(output.logits, DeviceLogits) else [output.logits]
         return output
+
+    def with_fallback(self, step: Callable[[], T]) -> T:
+        """Run a step. If the device refuses it, run it again in MLX's own operations."""
+        try:
+            return self._discarding(step)
+        except RuntimeError as error:
+            plain_attention = self.backend.plain_attention(self.kernels)
+            if plain_attention is None:
+                raise
+            cause = summary(error)
+        route, replayer = self.route, self.replayer
+        self.route = replace(route, shortcuts=False, replays=False)
+        self.replayer = None
+        try:
+            with plain_attention:
+                result = self._discarding(step)
+        finally:
+            self.route, self.replayer = route, replayer
+        if cause not in self._refusals:
+            self._refusals.add(cause)
+            log.warning("A step failed in kvmem's kernels, and ran in MLX's slower ones: %s", cause)
+        return result
+
+    def _discarding(self, step: Callable[[], T]) -> T:
+        try:
+            return step()
+        except Exception:
+            self.backend.discard_pass([*self.kernels, self.states])
+            raise
 
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
         def joins(part: Part) -> bool:

@@ -1,8 +1,11 @@
 """The backend for NVIDIA GPUs."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import mlx.core as mx
 
 from kvmem_core.backends.cuda import driver, layers, pinned
 from kvmem_core.backends.cuda.group import CudaKernels
@@ -46,6 +49,23 @@ class CudaBackend(Backend):
 
     def replayer(self, kernels: Sequence[Any]) -> GraphReplayer:
         return GraphReplayer(driver.current_device(), kernels)
+
+    def discard_pass(self, kernels: Sequence[Any]) -> None:
+        mx.synchronize()  # the launches before the refused one may still write to the pools
+        for each in kernels:
+            if isinstance(each, CudaKernels | CudaStates):
+                each.chain.discard()
+
+    @contextlib.contextmanager
+    def plain_attention(self, kernels: Sequence[CudaKernels]) -> Iterator[None]:
+        fused = [each for each in kernels if each.fused]
+        for each in fused:
+            each.fused = False
+        try:
+            yield
+        finally:
+            for each in fused:
+                each.fused = True
 
     def slow_weights(self, module: Any) -> list[str]:
         return left_to_mlx(module, "_ours")

@@ -68,6 +68,11 @@ class LaunchOrder:
         mx.eval(self._last)
         self._unfinished = False
 
+    def discard(self) -> None:
+        """Drop the launches of a pass that failed, or the next pass would fail on them too."""
+        self._last = mx.zeros(TOKEN_SHAPE)
+        self.deferred = None
+
     def give_way(self, wait_for_replay: Callable[[], None]) -> None:
         """Finish every launch so far, and have the next one call `wait_for_replay` first."""
         if self._unfinished:

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
 from kvmem_core.backends import device
@@ -82,6 +83,14 @@ class Backend(abc.ABC):
 
     def replayer(self, kernels: Sequence[Any]) -> Replayer | None:
         """Make a recorder of short passes, over each group's kernels and then any `States`."""
+        return None
+
+    def discard_pass(self, kernels: Sequence[Any]) -> None:
+        """Forget what a failed pass has left in each group's kernels, and in any `States`."""
+        return None
+
+    def plain_attention(self, kernels: Sequence[Any]) -> AbstractContextManager[None] | None:
+        """Return a context in which these kernels leave attention to MLX, if they can."""
         return None
 
     def slow_weights(self, module: Any) -> list[str]:
