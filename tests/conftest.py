@@ -15,6 +15,8 @@ os.environ.update(
     LANGSMITH_TRACING="false",
     OTEL_SDK_DISABLED="true",
 )
+# NVIDIA GPUs and Apple's M5 would round the inputs of float32 products to 10 bits.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"

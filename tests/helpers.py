@@ -17,11 +17,11 @@ def _kernel_sets():
 
 
 KERNELS = _kernel_sets()
-# How far float32 logits may be from mlx-lm's own. NVIDIA's float32 products round to 10 bits.
-ROUNDING = 2e-2 if "cuda" in KERNELS else 1e-4
+# How far a float32 model's logits may be from mlx-lm's own, on any device.
+ROUNDING = 1e-4
 # The same by `kv_bits`, after many turns. At 4 bits it holds against the `reference` fixture and
-# with `prefill_chunk=64`. An NVIDIA GPU's rounding moves many values to the next code.
-BOUNDS = {16: 10 * ROUNDING, 4: 0.2 if "cuda" in KERNELS else 0.02}
+# with `prefill_chunk=64`.
+BOUNDS = {16: 10 * ROUNDING, 4: 0.02}
 
 
 def inside(engine, function):

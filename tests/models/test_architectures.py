@@ -9,9 +9,11 @@ from kvmem import Engine
 from tests.helpers import KERNELS, ROUNDING, check, follow_up, inside, record_batches, together
 from tests.tiny import ARCHITECTURES, Packing, ask, conversation, distributions, text
 
-# At 4 bits the reference packs its cache as we do, so the bound can lie below the 0.03 of a wrong
-# history. An NVIDIA GPU's rounding moves many values to the next code, so there it cannot.
-BOUNDS = {16: ROUNDING, 4: 0.2 if "cuda" in KERNELS else 0.02}
+# By the model's dtype and `kv_bits`. At 4 bits the reference packs its cache as we do, but in
+# float16 the two round differently, which moves some values to the next code.
+BOUNDS = {"float32": {16: ROUNDING, 4: 0.02}, "float16": {16: 0.005, 4: 0.03}}
+SHARP_BOUND = 0.06  # in place of that 0.03, for the tiny ministral3: it scales its queries up
+WRONG_PAGE = 0.1  # the least that one wrong page moves the logits of any architecture
 LATENT = ("deepseek_v3", "glm4_moe_lite")
 # The fused CUDA kernels take 16-bit models only.
 SETUPS = [(kernels, "float16" if kernels == "cuda" else "float32") for kernels in KERNELS]
@@ -28,8 +30,12 @@ def test_solo_batched_restarted_and_edited(
 
     reference = stock(folder) if bits == 16 else Packing(folder, architecture in LATENT)
 
+    bound = BOUNDS[dtype][bits]
+    if (architecture, dtype, bits) == ("ministral3", "float16", 4):
+        bound = SHARP_BOUND
+
     def right(messages, reply):
-        assert reference.error(messages, reply) < BOUNDS[bits]
+        assert reference.error(messages, reply) < bound
 
     first = conversation(text(130), text(70, 1))
     with Engine(folder, **options) as engine:
@@ -68,12 +74,13 @@ def test_solo_batched_restarted_and_edited(
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_bounds_would_catch_a_wrong_history(tiny, stock, architecture):
-    """Nearly the same prompt, as a stale cache would have it, is far beyond rounding."""
+    """One page of other text, as a stale cache would have it, is beyond every bound."""
     folder = tiny(architecture)
     with Engine(folder, disk_budget=0, kv_bits=16) as engine:
         reply = ask(engine, conversation(text(130), "hi"))
         fast = inside(engine, lambda core: core.model.route.paged_decode)
-    assert stock(folder).error(conversation(text(130, 9), "hi"), reply) > 0.03
+    stale = text(130)[:56] + text(64, 9) + text(130)[120:]  # the template takes eight tokens
+    assert stock(folder).error(conversation(stale, "hi"), reply) > WRONG_PAGE > SHARP_BOUND
     assert fast == (architecture != "gemma2")
 
 
