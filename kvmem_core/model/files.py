@@ -13,7 +13,9 @@ from kvmem_core.options import Options
 
 log = logging.getLogger("kvmem")
 
-_PATTERNS = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+WEIGHTS_PATTERN = "model*.safetensors"  # mlx-lm loads every file that matches
+_INDEX = "model.safetensors.index.json"
+_PATTERNS = ["*.json", WEIGHTS_PATTERN, "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -26,12 +28,27 @@ def locate(model: str, *, trust_remote_code: bool = False, revision: str | None 
     if not os.path.isdir(folder):
         if os.path.exists(folder):
             raise UnsupportedModelError(f"{model!r} is a file; give the folder of an MLX model")
-        folder = _from_hub(model, _PATTERNS + ["*.py"] * trust_remote_code, revision)
+        patterns = [*_PATTERNS, "*.py"] if trust_remote_code else _PATTERNS
+        folder = _from_hub(model, patterns, revision)
     elif revision:
         raise UnsupportedModelError(f"revision is for a hub id, and {model!r} is a local folder")
     if not (folder / "config.json").is_file():
         raise UnsupportedModelError(f"{model!r} is not a model: it has no config.json")
     return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that hold a model's weights. A folder may also hold those of another save.
+
+    The index decides. Converted models often carry an index of files that they never had.
+    """
+    named = _indexed_files(folder)
+    missing = [path.name for path in named if not path.is_file()]
+    if len(missing) == len(named):
+        return sorted(folder.glob(WEIGHTS_PATTERN))
+    if missing:
+        raise UnsupportedModelError(f"{missing[0]} is missing, which {_INDEX} names")
+    return named
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:
@@ -53,7 +70,21 @@ def sampling_defaults(folder: Path) -> dict[str, Any]:
                 defaults[name] = getattr(Options.parse({name: settings[name]}), name)
             except InvalidRequestError as error:
                 log.warning("A value in %s is ignored: %s", path, error)
-    return defaults | ({"temperature": 0.0} if settings.get("do_sample") is False else {})
+    if settings.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def _indexed_files(folder: Path) -> list[Path]:
+    index = folder / _INDEX
+    if not index.is_file():
+        return []
+    try:
+        return sorted(
+            {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UnsupportedModelError(f"{index} cannot be read: {error!r}") from error
 
 
 def _from_hub(model: str, patterns: list[str], revision: str | None) -> Path:
@@ -62,9 +93,10 @@ def _from_hub(model: str, patterns: list[str], revision: str | None) -> Path:
     download = functools.partial(
         huggingface_hub.snapshot_download, model, revision=revision, allow_patterns=patterns
     )
-    with contextlib.suppress(OSError, ValueError):  # not downloaded yet, or only in part
+    # It may not be downloaded yet, or only in part.
+    with contextlib.suppress(OSError, ValueError, UnsupportedModelError):
         folder = Path(download(local_files_only=True))
-        if any(folder.glob("model*.safetensors")):
+        if weight_files(folder):
             return folder
     try:
         return Path(download())

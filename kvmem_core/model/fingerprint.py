@@ -9,10 +9,11 @@ from pathlib import Path
 
 import xxhash
 
+from kvmem_core.model.files import weight_files
+
 # Looks a value up by key, or computes and keeps it.
 Memo = Callable[[str, Callable[[], str]], str]
 
-_WEIGHTS = ("model*.safetensors", "adapters.safetensors")
 _SETTINGS = (
     *("config.json", "adapter_config.json", "hf_quant_config.json", "*.py"),
     *("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"),
@@ -21,9 +22,9 @@ _PIECE_BYTES = 16 << 20
 
 
 def fingerprint(folder: Path, memo: Memo) -> str:
-    """Hash a folder, wherever it lies. Weights are read again only when they change."""
+    """Hash the files that a model is loaded from. Weights are read again only when they change."""
     hashes = {path.name: _hash_file(path) for name in _SETTINGS for path in folder.glob(name)}
-    weights = sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+    weights = sorted([*weight_files(folder), *folder.glob("adapters.safetensors")])
     hashes["weights"] = memo(
         f"weights {_hash_json([str(folder.resolve()), stamps(weights)])}",
         lambda: _hash_json([_hash_file(path) for path in weights]),
@@ -32,7 +33,7 @@ def fingerprint(folder: Path, memo: Memo) -> str:
 
 
 def stamps(paths: list[Path]) -> list[tuple[str | int, ...]]:
-    """Identify files without reading them. ctime moves even with a write that puts mtime back."""
+    """Identify files without reading them. A write changes ctime even if it restores mtime."""
     stats = {path.name: path.stat() for path in paths if path.is_file()}
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
 

@@ -31,7 +31,9 @@ class Model:
     """One engine's model. Create and use it on one thread: lazy arrays cannot cross threads."""
 
     def __init__(self, name: str, config: Config, memo: Memo) -> None:
-        self.name, self._config, self._memo = name, config, memo
+        self.name = name
+        self._config = config
+        self._memo = memo
         self.backend = select_backend(config.kernels)
         trust = config.trust_remote_code
         self.folder = locate(name, trust_remote_code=trust, revision=config.revision)
@@ -55,11 +57,12 @@ class Model:
         except Exception as error:  # mlx-lm, transformers and model code raise anything
             cause = f"{type(error).__name__}: {error}"
             raise UnsupportedModelError(f"cannot load {name!r}: {cause}") from error
-        self.signature, self.vocab_size = self._probe.signature, self._probe.vocab_size
+        self.signature = self._probe.signature
+        self.vocab_size = self._probe.vocab_size
         self.share = Share(memory, self.weights, config.memory_budget)
 
     def spec(self, bits: int) -> CacheSpec:
-        """Describe what the model caches, at this width."""
+        """Describe what the model caches, when pages are packed to this many bits."""
         return self._layers(bits).spec
 
     def network(self, bits: int) -> Network:
@@ -70,7 +73,7 @@ class Model:
         """Hash the weights, the adapter, the config, the tokenizer and the codec."""
         spec = self.spec(self._config.kv_bits)
         folders = [folder for folder in (self.folder, self._config.adapter_path) if folder]
-        # Spelt out, since stored tags depend on it and the spec's classes may change.
+        # Field by field: stored caches depend on this hash, and the spec's classes may change.
         codec = [
             (g.layers, g.kv_heads, g.key_dim, g.value_dim, g.dtype, g.bits, g.window, g.latent)
             for g in spec.groups
@@ -81,7 +84,8 @@ class Model:
 
     def slow_paths(self) -> list[str]:
         """Describe each kind of layer or weight that misses this backend's fast path."""
-        route, found = self.route, self.backend.slow_weights(self.weights.module)
+        route = self.route
+        found = self.backend.slow_weights(self.weights.module)
         if not route.paged_decode:
             found.append("attention: the model's own, so agents decode one at a time")
         elif not route.mixed and self.spec(16).state:
@@ -110,16 +114,17 @@ class Model:
         else:
             raise UnsupportedModelError(f"with our cache, {self._failures[route]}")
         if route.shortcuts and route.mixed and self.backend.replays:
-            self.route = replace(route, replays=self._passes(replace(route, replays=True), heads))
+            replays = self._passes(replace(route, replays=True), heads)
+            self.route = replace(route, replays=replays)
         if not route.paged_decode:
             log.warning(
                 "%s does not fit the batched attention kernels, so its agents take turns and "
-                "decode more slowly. Results and the cache are not affected.",
+                "decode more slowly. They are cached and resume as usual.",
                 self.name,
             )
 
     def _passes(self, route: Route, heads: int) -> bool:
-        """Take a route, and run the probe on it."""
+        """Switch to a route, and return whether it passes the probe."""
         self.route = route
         try:
             self._probe.check(self.network(self._config.kv_bits), heads)
@@ -132,9 +137,11 @@ class Model:
         """List the routes that might suit this model, fastest first."""
         routes = [Route(), Route(mixed=False)]
         if spec.groups and all(group.kv_heads == 1 for group in spec.groups):
-            routes += [Route(latent=True)] * self.backend.absorbs_chunks
+            if self.backend.absorbs_chunks:
+                routes.append(Route(latent=True))
             routes.append(Route(paged_prefill=False, mixed=False, latent=True))
-        for route in [*routes, Route(paged_decode=False, paged_prefill=False, mixed=False)]:
+        routes.append(Route(paged_decode=False, paged_prefill=False, mixed=False))
+        for route in routes:
             if self.backend.has_shortcuts(route.mixed):
                 yield replace(route, shortcuts=True)
             yield route
@@ -142,13 +149,14 @@ class Model:
 
 def _context_length(settings: dict[str, Any]) -> int:
     length = next((settings[name] for name in _CONTEXT_NAMES if settings.get(name)), None)
-    if not length and (kind := settings["model_type"]) in transformers.CONFIG_MAPPING:
+    model_type = settings["model_type"]
+    if not length and model_type in transformers.CONFIG_MAPPING:
         # A config may leave out what equals its class's default, as Gemma 3's does.
-        defaults = transformers.CONFIG_MAPPING[kind]().get_text_config()
+        defaults = transformers.CONFIG_MAPPING[model_type]().get_text_config()
         length = getattr(defaults, "max_position_embeddings", None)
     scaling = settings.get("rope_scaling") or {}
     if length and "yarn" in (scaling.get("type"), scaling.get("rope_type")):
-        # Qwen's way to a longer context adds the scaling and leaves the length as it was.
+        # Qwen's docs tell users to add YaRN scaling, and to leave the config's length as it is.
         original = scaling.get("original_max_position_embeddings") or 0
         length = max(length, original * scaling.get("factor", 1))
     return int(length or _DEFAULT_CONTEXT)

@@ -10,18 +10,20 @@ from mlx_lm.models.cache import make_prompt_cache
 from kvmem_core.backends.check import AttentionCheck
 from kvmem_core.backends.interface import Array, Span, to_numpy
 from kvmem_core.backends.shared.weights import has_experts
+from kvmem_core.model.layer_map import flat_caches, windows_from_masks
 from kvmem_core.model.network import Network, Part
 from kvmem_core.model.weights import Weights
 
-# Each step lists (sequence, start, end): lone chunks, a decode beside a chunk, a ragged decode.
+# Each step lists (sequence, start, end). In order: two lone chunks, a decode beside a chunk, and
+# two decodes at different positions.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
-# Cached and new tokens: decodes beside a chunk, and a decode alone.
+# Each row is (cached tokens, new tokens): decodes beside a chunk, and then a decode alone.
 _PACKED_BATCHES = [(150, 1), (140, 1), (130, 12)], [(150, 1)]
 _SAMPLED_LOGITS = 32
 _TOLERANCE = 0.06
 _FLOAT32_TOLERANCE = 0.01
-_WIDEST_TOLERANCE = 0.2
+_WIDEST_TOLERANCE = 0.2  # for a model that amplifies rounding
 _EXPERT_DRAWS = 8
 
 
@@ -39,7 +41,8 @@ class Probe:
         self._weights = weights
         self._vocabulary = vocabulary
         self.caches = make_prompt_cache(weights.module)
-        self._references = [self._run_stock(0, self.caches)]
+        with windows_from_masks(self.caches):
+            self._references = [self._run_stock(0, self.caches)]
         self._expected = self._references[0].logits
         if not np.isfinite(self._expected).all():
             raise FloatingPointError("its logits are not finite")
@@ -111,7 +114,8 @@ class Probe:
 
         A deep model with sharp attention can amplify that to a tenth.
         """
-        caches, random = make_prompt_cache(self._weights.module), np.random.default_rng(0)
+        caches = make_prompt_cache(self._weights.module)
+        random = np.random.default_rng(0)
 
         def nudged(x: Any) -> Any:
             if not (isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)):
@@ -123,19 +127,20 @@ class Probe:
         for at in range(_LENGTH):
             logits = self._weights(mx.array(self._references[0].tokens[:, at : at + 1]), caches)
             errors += _distances(logits[:, 0], self._expected[:, at])
-            for cache in caches:
-                for part in getattr(cache, "caches", [cache]):
-                    vars(part).update(tree_map(nudged, vars(part)))
+            for cache in flat_caches(caches):
+                vars(cache).update(tree_map(nudged, vars(cache)))
         return float(np.median(errors))
 
 
 def _part(network: Network, tokens: np.ndarray, sequence: int, start: int, end: int) -> Part:
-    span = Span(start, end - start, np.array([~sequence], np.int32))
+    page_table = np.array([~sequence], np.int32)  # a negative entry names an exact page
+    spans = [Span(start, end - start, page_table)] * len(network.kernels)
     state = sequence if network.spec.state else None
-    return Part(tokens[sequence, start:end], start, [span] * len(network.kernels), state, 1)
+    return Part(tokens[sequence, start:end], start, spans, state, logits=1)
 
 
 def _distances(logits: Array, expected: np.ndarray) -> list[float]:
+    """Return each row's relative error."""
     gaps = np.linalg.norm(_centered(to_numpy(logits)) - expected, axis=-1)
     return list(gaps / (np.linalg.norm(expected, axis=-1) + 1e-30))
 

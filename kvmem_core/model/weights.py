@@ -1,8 +1,12 @@
 """An mlx-lm module, loaded once for all the engines of a process that use the same files."""
 
 import collections
+import contextlib
+import glob
+import tempfile
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +19,8 @@ from kvmem_core.backends.interface import Backend
 from kvmem_core.backends.shared.rebind import mix_in, rebind
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
-from kvmem_core.model import recurrent, seam
+from kvmem_core.model import recurrent, rope, seam
+from kvmem_core.model.files import WEIGHTS_PATTERN, weight_files
 from kvmem_core.model.fingerprint import stamps
 from kvmem_core.model.layer_map import dtype_name
 
@@ -24,13 +29,20 @@ _loading = threading.Lock()
 
 
 class _Trunk:
-    """Picks rows before the vocabulary projection, which would otherwise dominate a prefill."""
+    """Mixed into the module that holds the layers, to drop the rows whose logits nobody wants.
+
+    Projecting every row of a prefill onto the vocabulary would take most of its time.
+    """
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.pick(super().__call__(*args, **options))  # type: ignore[misc]
 
     def pick(self, hidden: Any) -> Any:
-        if getattr(hidden, "ndim", 0) != 3 or (rows := vars(self).pop("rows", None)) is None:
+        """Keep the wanted rows. Only the first call of a pass that gets a plain array does so."""
+        if getattr(hidden, "ndim", 0) != 3:
+            return hidden
+        rows = vars(self).pop("rows", None)
+        if rows is None:
             return hidden
         flat = hidden.reshape(-1, 1, hidden.shape[-1])
         return flat[rows if isinstance(hidden, np.ndarray) else mx.array(rows)]
@@ -40,33 +52,33 @@ class Weights:
     """The module, with our attention and the backend's weight products in it."""
 
     def __init__(self, folder: Path, config: Config, backend: Backend) -> None:
-        module, self.settings = utils.load_model(folder, trust_remote_code=config.trust_remote_code)
-        if adapter := config.adapter_path:
-            if not (adapter / "adapter_config.json").is_file():
-                raise UnsupportedModelError(
-                    f"{adapter} is not a LoRA adapter: it has no adapter_config.json"
-                )
-            module = utils.load_adapters(module, str(adapter))
-            module.eval()
+        with _without_strays(folder) as view:
+            module, self.settings = utils.load_model(
+                view, trust_remote_code=config.trust_remote_code
+            )
+        if config.adapter_path:
+            module = _with_adapter(module, config.adapter_path)
         mx.eval(module)  # RoPE tables too: a lazy array cannot cross threads
+        self.module = module
         self.nbytes, self.dtype = _size_and_dtype(module)
-        self.module, self._trunk, self._lock = module, module, threading.Lock()
+        self._lock = threading.Lock()
+        for submodule in module.modules():
+            rope.attach(submodule)
         self._switch = backend.adopt(module)
-        first = module.layers[0]
-        for part in reversed(module.modules()):
-            rebind(part, scaled_dot_product_attention=seam.attention)
-            recurrent.attach(part)
-            if any(isinstance(c, list) and c and c[0] is first for c in part.values()):
-                self._trunk = part
+        for submodule in module.modules():
+            rebind(submodule, scaled_dot_product_attention=seam.attention)
+            recurrent.attach(submodule)
+        self._trunk = _owner_of_layers(module)
         mix_in(self._trunk, _Trunk)
 
     def __call__(
         self, tokens: Any, caches: list[Any], shortcuts: bool = False, rows: list[int] | None = None
     ) -> Any:
-        """Return the logits, of the given rows only if there are any. Engines take turns here."""
+        """Return the logits of the given rows, or of all. Engines that share weights take turns."""
         with self._lock:
             self._switch.shortcuts = shortcuts
             recurrent.forget_read()
+            # A pass that needs no logits keeps one row, since kernels take no empty array.
             vars(self._trunk)["rows"] = None if rows is None else np.array(rows or [0], np.int32)
             logits = self.module(tokens, cache=caches)
             return self._trunk.pick(logits)  # in case the trunk returned more than hidden states
@@ -74,15 +86,67 @@ class Weights:
 
 def shared_weights(folder: Path, config: Config, backend: Backend) -> Weights:
     """Load a model's weights, unless an open engine has these very files loaded."""
-    files = [stamps(sorted(f.glob("*.*"))) for f in (folder, config.adapter_path) if f]
+    folders = [folder, config.adapter_path] if config.adapter_path else [folder]
+    files = [stamps(sorted(each.glob("*.*"))) for each in folders]
     key = repr((folder.resolve(), files, config.trust_remote_code, backend.name))
     with _loading:
         return _loaded.get(key) or _loaded.setdefault(key, Weights(folder, config, backend))
 
 
+@contextlib.contextmanager
+def _without_strays(folder: Path) -> Iterator[Path]:
+    """Yield a folder in which mlx-lm finds the model's own weights, and no others."""
+    files = weight_files(folder)
+    _check_disjoint(files)
+    # mlx-lm puts the folder's name into its pattern, where a bracket would match nothing.
+    if sorted(glob.glob(str(folder / WEIGHTS_PATTERN))) == list(map(str, files)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if path.suffix != ".safetensors":
+                Path(links, path.name).symlink_to(path.absolute())
+        for number, path in enumerate(files):
+            Path(links, f"model-{number}.safetensors").symlink_to(path.absolute())
+        yield Path(links)
+
+
+def _check_disjoint(files: list[Path]) -> None:
+    """Refuse two files with one weight: mlx-lm would take whichever it happens to read last."""
+    owners: dict[str, Path] = {}
+    for path in files:
+        for name in mx.load(str(path)):  # this reads only the header
+            if owners.setdefault(name, path) != path:
+                raise UnsupportedModelError(
+                    f"{owners[name].name} and {path.name} both hold {name}. Remove the files that "
+                    "are left from another save"
+                )
+
+
+def _with_adapter(module: Any, adapter: Path) -> Any:
+    if not (adapter / "adapter_config.json").is_file():
+        raise UnsupportedModelError(
+            f"{adapter} is not a LoRA adapter: it has no adapter_config.json"
+        )
+    module = utils.load_adapters(module, str(adapter))
+    module.eval()
+    return module
+
+
+def _owner_of_layers(module: Any) -> Any:
+    first_layer = module.layers[0]
+    for submodule in module.modules():
+        lists = (child for child in submodule.values() if isinstance(child, list) and child)
+        if any(layers[0] is first_layer for layers in lists):
+            return submodule
+    return module
+
+
 def _size_and_dtype(module: Any) -> tuple[int, str]:
+    """Return the weights' bytes, and the float dtype that most of them have."""
     arrays = [array for _, array in tree_flatten(module.parameters())]
     sizes: collections.Counter[str] = collections.Counter()
     for array in arrays:
-        sizes[dtype_name(array)] += array.size * mx.issubdtype(array.dtype, mx.floating)
+        if mx.issubdtype(array.dtype, mx.floating):
+            sizes[dtype_name(array)] += array.size
     return sum(array.nbytes for array in arrays), sizes.most_common(1)[0][0]

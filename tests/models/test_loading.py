@@ -11,6 +11,7 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models import llama
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from kvmem import ContextLengthError, Engine, UnsupportedModelError
@@ -188,3 +189,77 @@ def test_the_context_length_option_wins(tiny):
         assert engine.context_length == 100
         with pytest.raises(ContextLengthError):
             ask(engine, MESSAGES)
+
+
+def save_shards(folder, weights):
+    """Write weights as two shards, and return the index that names them."""
+    index = {name: f"model-{at % 2}-of-2.safetensors" for at, name in enumerate(weights)}
+    for shard in set(index.values()):
+        mx.save_safetensors(
+            str(folder / shard), {n: weights[n] for n in index if index[n] == shard}
+        )
+    return index
+
+
+@pytest.mark.parametrize("indexed", ["one file", "shards"])
+def test_weights_that_the_index_does_not_name_are_neither_loaded_nor_hashed(
+    tiny, stock, tmp_path, indexed
+):
+    folder = Path(shutil.copytree(tiny(), tmp_path / "model [copy]"))
+    right, stray = (mx.load(f"{each}/model.safetensors") for each in (tiny(), tiny(seed=1)))
+    index = dict.fromkeys(right, "model.safetensors")
+    if indexed == "shards":
+        index = save_shards(folder, right)
+        (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    turn(folder, tmp_path / "cache", kv_bits=16)
+
+    if indexed == "shards":
+        mx.save_safetensors(str(folder / "model.safetensors"), stray)
+    else:
+        save_shards(folder, stray)
+    reply = turn(folder, tmp_path / "cache", kv_bits=16)
+    assert reply.cache.source == "disk"
+    assert stock(tiny()).error(MESSAGES, reply) < ROUNDING
+
+
+def test_weights_that_no_index_sorts_out_are_refused(tiny, tmp_path):
+    folder = Path(shutil.copytree(tiny(), tmp_path / "model"))
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "model-before-conversion.safetensors"}}))
+    Engine(folder, disk_budget=0).close()
+
+    shards = save_shards(folder, mx.load(f"{tiny(seed=1)}/model.safetensors"))
+    with pytest.raises(UnsupportedModelError, match=r"model\.safetensors both hold"):
+        Engine(folder, disk_budget=0)
+    index.write_text(json.dumps({"weight_map": shards}))
+    (folder / "model-1-of-2.safetensors").unlink()
+    with pytest.raises(UnsupportedModelError, match=r"model-1-of-2\.safetensors is missing"):
+        Engine(folder, disk_budget=0)
+
+
+def test_a_mask_wider_than_its_cache_holds_in_every_chunk_and_decode(tmp_path):
+    folder = build(tmp_path, "plamo3", sliding_window=24, sliding_window_pattern=2)
+    with Engine(folder, disk_budget=0, kv_bits=16, prefill_chunk=64) as engine:
+        reply = ask(engine, MESSAGES, max_tokens=8)
+    assert Stock(folder).error(MESSAGES, reply) < 1e-4
+
+
+class Decoding(Stock):
+    """mlx-lm, fed one token at a time."""
+
+    def logits(self, tokens):
+        caches = make_prompt_cache(self.model)
+        steps = mx.split(tokens, tokens.shape[1], axis=1)
+        return mx.concatenate([self.model(step, cache=caches) for step in steps], axis=1)
+
+
+@pytest.mark.parametrize("chunk", [64, 256])
+def test_a_rope_that_scales_with_the_length_ignores_the_chunks(tmp_path, chunk):
+    scaling = {"type": "dynamic", "factor": 4.0}
+    folder = build(tmp_path, rope_scaling=scaling, max_position_embeddings=50)
+    options = {"kv_bits": 16, "prefill_chunk": chunk, "context_length": 400}
+    with Engine(folder, disk_budget=0, **options) as engine:
+        reply = ask(engine, MESSAGES)
+    assert Decoding(folder).error(MESSAGES, reply) < 1e-4
+    assert Stock(folder).error(MESSAGES, reply) > 0.01  # in one pass
