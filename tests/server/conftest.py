@@ -2,7 +2,7 @@ import pytest
 
 from kvmem import Client, Engine
 from tests.controls import THINKS_AND_CALLS
-from tests.server.running import as_owner, in_thread
+from tests.server.running import as_owner, in_thread, serving
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +35,29 @@ def client(url):
 def http(url):
     with as_owner(url) as http:
         yield http
+
+
+@pytest.fixture
+def fresh(tiny, tmp_path):
+    """A server with no agents, and its client."""
+    with serving(tiny(), tmp_path) as url, Client(url) as client:
+        yield url, client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.server.browser import chromium
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    from tests.server.browser import tab
+
+    with tab(browser) as page:
+        yield page
 
 
 @pytest.fixture(scope="session")

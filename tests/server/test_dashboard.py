@@ -3,42 +3,30 @@ import signal
 import subprocess
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 
-from kvmem import Client, ContextLengthError, Engine
+from kvmem import Client, ContextLengthError, Engine, InvalidRequestError
 from kvmem_core.engine import scheduler
+from kvmem_core.server.models import Models
 from kvmem_core.server.routes import status as status_routes
 from tests.server import browser as browsing
 from tests.server.browser import act, enter, row, try_every_action, visit
-from tests.server.running import as_owner, in_process, sent, serving, wait_until
+from tests.server.running import (
+    as_owner,
+    in_process,
+    in_thread,
+    sent,
+    serving,
+    token_of,
+    wait_until,
+)
 from tests.server.samples import COMPLETIONS, HELLO, ODD_NAMES, at_least, metrics
 from tests.tiny import conversation, text
 
 pytestmark = browsing.needs_chromium
 RED, AMBER, GREY = "rgb(185, 52, 37)", "rgb(143, 95, 0)", "rgb(93, 102, 115)"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with browsing.chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with browsing.tab(browser) as page:
-        yield page
-
-
-@pytest.fixture
-def fresh(tiny, tmp_path):
-    """A server with no agents, and its client."""
-    with serving(tiny(), tmp_path) as url, Client(url) as client:
-        yield url, client
 
 
 def test_it_shows_tiers_budgets_and_turns(page, tiny, tmp_path):
@@ -111,18 +99,24 @@ def test_it_asks_for_the_key_and_shows_only_its_namespace(page, tiny, tmp_path):
         assert "mine" not in page.content()
 
 
-def test_an_empty_server_offers_a_request_that_works(page, tiny, tmp_path):
+@pytest.mark.parametrize("key", ["", "$secret'%s"])
+def test_an_empty_server_offers_a_request_that_works(page, tiny, tmp_path, key):
     model = tmp_path / "Bob's $(model)"
     model.symlink_to(tiny())
-    with serving(model, tmp_path / "cache", keys=["secret"]) as url:
-        page.goto(url)
-        enter(page, "secret")
+    with serving(model, tmp_path / "cache", keys=[key] if key else []) as url:
+        visit(page, url)
+        if key:
+            enter(page, key)
         expect(page.locator("#address")).to_have_text(f"{url}/v1")
         page.get_by_role("button", name="Copy").click()
         expect(page.get_by_role("button", name="Copied")).to_be_visible()
         command = page.evaluate("navigator.clipboard.readText()")
-        assert "secret" not in command
-        subprocess.run(f"KVMEM_API_KEY=secret; {command}", shell=True, check=True)
+        if key:
+            expect(page.locator(".secret")).to_have_css("color", "rgba(0, 0, 0, 0)")
+            assert "secret" not in command.partition("curl")[2]
+        else:
+            assert token_of(url) not in command
+        subprocess.run(command, shell=True, check=True)
         expect(page.locator("#agents .name")).to_have_text(["my-agent"])
         expect(page.locator("#start")).to_be_hidden()
 
@@ -200,7 +194,7 @@ def test_accepted_drafts_are_shown_and_counted(page, saying, tmp_path, monkeypat
     monkeypatch.setattr(scheduler, "IDLE_AFTER_SECONDS", 3600)
     pieces = ("One", " two", " three", " four", " five", " six", " seven", " eight")
     with serving(saying(*pieces), tmp_path) as url, Client(url) as client:
-        say = functools.partial(client.chat, conversation("Count.", "Go"), temperature=0)
+        say = functools.partial(client.chat, conversation("Count.", "Go"), agent="a", temperature=0)
         said = say(top_logprobs=0).logprobs
         usage = say(logit_bias={said[3].token_id: -100}, max_tokens=8).usage  # which spoils a draft
         assert 0 < usage.accepted_tokens < usage.drafted_tokens
@@ -260,13 +254,18 @@ def test_a_suspended_server_is_not_shown_as_live(page, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_several_models_are_told_apart(page, tiny, tmp_path):
-    first, second = tiny(), tiny("qwen3")
-    with in_process(first, tmp_path, "--model", second) as server:
-        page.goto(server.dashboard)
-        expect(page.locator("#model")).to_have_text(f"{first} · {second} (not loaded)")
-        body = {"model": second, "messages": HELLO, "prompt_cache_key": "late", "max_tokens": 1}
-        httpx.post(server.url + COMPLETIONS, json=body, timeout=120, trust_env=False)
-        expect(page.locator("#model")).to_have_text(f"{first} · {second}")
-        expect(page.locator(".name small")).to_have_text([Path(second).name] * 2)
-        with Client(server.url) as client:
-            try_every_action(page, client, "late")
+    first, second = (tmp_path / team / "Tiny" for team in ("team-a", "team-b"))
+    for link, model in ((first, tiny()), (second, tiny("qwen3"))):
+        link.parent.mkdir()
+        link.symlink_to(model)
+    models = Models.open([str(first), f"{second}/"], None, cache_dir=tmp_path / "cache")
+    with in_thread(models) as url, Client(url, model="team-b/Tiny") as client:
+        visit(page, url)
+        expect(page.locator("#model")).to_have_text(f"{first} · {second}/ (not loaded)")
+        client.chat(HELLO, agent="late", max_tokens=1)
+        with pytest.raises(InvalidRequestError):
+            client.chat([], agent="careless")
+        expect(page.locator("#model")).to_have_text(f"{first} · {second}/")
+        expect(page.locator("#turns .name small")).to_have_text(["team-b/Tiny"] * 2)
+        copy = try_every_action(page, client, "late")
+        expect(row(page, copy)).to_contain_text("team-b/Tiny")

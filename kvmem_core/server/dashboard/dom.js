@@ -41,7 +41,7 @@ export function update(parent, ...children) {
 function patched(node, wanted) {
   if (node.isEqualNode(wanted)) return node;
   if (node instanceof Text) {
-    if (!inUse(node)) node.data = wanted.data;
+    node.data = wanted.data;
     return node;
   }
   for (const property of ["className", "title", "disabled"]) node[property] = wanted[property];

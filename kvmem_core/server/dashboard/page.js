@@ -7,9 +7,10 @@ import { show } from "./view.js";
 
 const REFRESH_MS = 2000;
 const TYPING_MS = 200;
-// A suspended server accepts a connection and never answers. A busy one answers late, so the
-// page says so early, but waits for long before it asks again.
+// A suspended server accepts a connection and never answers, and one that is loading a model answers
+// late. So the page says so early, but waits for long before it asks again.
 const SILENT_MS = 5000;
+const HEALTH_MS = 2000;
 const GIVE_UP_MS = 60_000;
 
 let pages = 1;
@@ -18,14 +19,20 @@ let pending;
 let answered;
 
 function setStatus(text, trouble = false) {
-  if (find("#status").textContent !== text) find("#status").textContent = text; // even if selected
+  if (find("#status").textContent !== text) find("#status").textContent = text;
   find("#status").classList.toggle("trouble", trouble);
   find("main").classList.toggle("stale", trouble);
 }
 
-function setSilent() {
-  const since = answered ? ` Last heard at ${answered.toLocaleTimeString()}.` : "";
-  setStatus(`The server does not answer.${since}`, true);
+function setOutdated(cause = "The server does not answer.") {
+  const since = answered ? ` Last updated at ${answered.toLocaleTimeString()}.` : "";
+  setStatus(cause + since, true);
+}
+
+async function explainSilence(request) {
+  const signal = AbortSignal.timeout(HEALTH_MS);
+  const alive = await call("health", { signal }).then(() => true, () => false);
+  if (pending === request) setOutdated(alive ? "The server is busy." : undefined);
 }
 
 function setLocked(locked) {
@@ -34,9 +41,15 @@ function setLocked(locked) {
   find("#forget").hidden = locked || !key.get();
 }
 
-function askForKey() {
+// `code` is the refusal's, which says whether the server has API keys or a token.
+function askForKey(code) {
+  const token = code === "invalid_token";
+  const refusal = token ? "That token was refused. Each start of the server makes a new one." : "That key was refused.";
   clearTimeout(timer);
-  find("#refusal").textContent = key.get() ? "That key was refused." : "";
+  find("#confirm").close();
+  find("#login label").textContent = token ? "This server needs its token" : "This server needs an API key";
+  find("#token-help").hidden = !token;
+  find("#refusal").textContent = key.get() ? refusal : "";
   key.forget();
   setLocked(true);
   setStatus("Locked");
@@ -52,10 +65,11 @@ function refreshIn(milliseconds) {
 
 async function refresh() {
   if (document.hidden && answered) return setStatus("Paused");
-  const request = (pending = new AbortController());
+  const request = new AbortController();
+  pending = request;
   const signal = AbortSignal.any([request.signal, AbortSignal.timeout(GIVE_UP_MS)]);
   const query = new URLSearchParams({ search: find("#search").value.trim(), pages });
-  timer = setTimeout(setSilent, SILENT_MS);
+  timer = setTimeout(explainSilence, SILENT_MS, request);
   try {
     show(await call(`v1/dashboard?${query}`, { signal }));
     answered = new Date();
@@ -63,9 +77,11 @@ async function refresh() {
     setStatus("Live");
   } catch (error) {
     if (request.signal.aborted) return;
-    if (error.status === 401) return askForKey();
+    if (error.status === 401) return askForKey(error.code);
     if (error.status) setStatus(error.message, true);
-    else setSilent();
+    else setOutdated();
+  } finally {
+    if (pending === request) pending = undefined;
   }
   refreshIn(REFRESH_MS);
 }

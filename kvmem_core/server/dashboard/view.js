@@ -3,6 +3,7 @@
 import { buttons } from "./actions.js";
 import { key } from "./api.js";
 import { element, find, name, update, withData } from "./dom.js";
+import { rememberPlace } from "./focus.js";
 
 const TIERS = {
   hot: "in memory",
@@ -12,7 +13,7 @@ const TIERS = {
 const CANCELLED = 499;
 const CAUSES = {
   cancelled: "The caller left before the reply was complete.",
-  context_length_exceeded: "The prompt is too long for the model's context.",
+  context_length_exceeded: "The prompt is too long for the model's context or the memory budget.",
   invalid_api_key: "The API key was missing or wrong.",
   invalid_request: "A message or an option was wrong. The caller was told which.",
   memory_budget_exceeded: "The request can never fit the memory budget.",
@@ -38,7 +39,7 @@ function size(bytes) {
 function moment(seconds) {
   const date = new Date(seconds * 1000);
   const today = date.toDateString() === new Date().toDateString();
-  return today ? date.toLocaleTimeString() : date.toLocaleDateString();
+  return today ? date.toLocaleTimeString() : date.toLocaleString();
 }
 
 const row = (id, className, ...cells) =>
@@ -48,6 +49,16 @@ const cell = (className, ...children) => element("td", className, ...children);
 const labelled = (label, text, className = "number") => withData(cell(className, text), { label });
 const nameCell = (id, ...notes) =>
   cell("name", name(id), ...notes.filter(Boolean).map((note) => element("small", "", name(note))));
+
+// The shortest end of a model's path that tells it from the other models.
+function shortName(model, models) {
+  const end = (path, length) => path.split("/").filter(Boolean).slice(-length).join("/");
+  for (let length = 1; length < model.split("/").length; length += 1) {
+    const short = end(model, length);
+    if (models.every((other) => other === model || end(other, length) !== short)) return short;
+  }
+  return model;
+}
 
 function segments(parts, whole) {
   return parts.map((part) => {
@@ -80,7 +91,7 @@ function showFigures({ stats, turns }) {
   figure("requests", `${count(stats.running)} running`, `${count(stats.waiting)} waiting`);
 }
 
-function showStart({ model }) {
+function showStart({ model, needs_key: needsKey }) {
   const address = new URL("v1", location.href).href;
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const messages = [{ role: "user", content: "Hello" }];
@@ -88,11 +99,14 @@ function showStart({ model }) {
   const lines = [
     `curl ${quoted(`${address}/chat/completions`)}`,
     "-H 'Content-Type: application/json'",
-    ...(key.get() ? ['-H "Authorization: Bearer $KVMEM_API_KEY"'] : []),
+    ...(needsKey ? ["-H @-"] : []),
     `-d ${quoted(JSON.stringify(body))}`,
   ];
+  // The key goes through a pipe, since other users can read a command line.
+  const secret = element("span", "secret", quoted(key.get() ?? ""));
+  const pipe = needsKey ? ["printf 'Authorization: Bearer %s' ", secret, " |\n"] : [];
   update(find("#address"), address);
-  update(find("#example"), lines.join(" \\\n  "));
+  update(find("#example"), ...pipe, lines.join(" \\\n  "));
 }
 
 function showAgents({ agents, tiers, matching }, label) {
@@ -104,11 +118,11 @@ function showAgents({ agents, tiers, matching }, label) {
     .map((agent) =>
       row([agent.namespace, agent.id], "",
         Object.assign(cell(`dot ${agent.tier}`, agent.tier), { title: TIERS[agent.tier] }),
-        nameCell(agent.id, ...label(agent), agent.pinned && "pinned"),
+        nameCell(agent.id, agent.label, ...label(agent), agent.pinned && "pinned"),
         labelled("Tokens", count(agent.tokens)),
         labelled("Memory", size(agent.memory_bytes)),
         labelled("Disk", size(agent.disk_bytes)),
-        labelled("Last used", moment(agent.last_used)),
+        labelled("Last used", moment(agent.last_used), "number time"),
         cell("why", agent.reason),
         cell("actions", ...buttons(agent)),
       ),
@@ -132,7 +146,7 @@ function turnRow(turn, label, longest) {
   const computed = usage.prompt_tokens - reused;
   const drafts = `${count(usage.accepted_tokens)} of ${count(usage.drafted_tokens)}`;
   return row([turn.time, cache.agent], severity(lost, reused),
-    cell("", moment(turn.time)),
+    cell("time", moment(turn.time)),
     nameCell(cache.agent, ...label(turn)),
     cell("prompt", element("div", "bar", ...segments([reused, lost, computed - lost], longest))),
     labelled("Reused", count(reused)),
@@ -150,7 +164,7 @@ function failureRow(failure, label) {
   const cancelled = status === CANCELLED;
   const outcome = cancelled ? "Cancelled" : `${status < 500 ? "Refused" : "Failed"} with ${status}`;
   return row([time, route], cancelled ? "" : "failed",
-    cell("", moment(time)),
+    cell("time", moment(time)),
     nameCell(agent ?? "–", ...label(failure)),
     Object.assign(cell("outcome", `${outcome}: `, name(route)), { colSpan: 7 }),
     cell("why", CAUSES[code] ?? code.replaceAll("_", " ")),
@@ -167,19 +181,20 @@ function showRequests({ turns, failures }, label) {
 }
 
 export function show(data) {
-  const spaces = [...data.agents, ...data.turns, ...data.failures].map((item) => item.namespace);
-  const several = new Set(spaces.filter(Boolean)).size > 1;
+  const restoreFocus = rememberPlace(document.activeElement);
   const label = (item) => [
-    several && item.namespace,
-    data.models.length > 1 && item.model?.split("/").at(-1),
+    item.namespace !== data.default_namespace && item.namespace,
+    data.models.length > 1 && item.model && shortName(item.model, data.models),
   ];
   const models = data.models.map((m) => (data.loaded.includes(m) ? m : `${m} (not loaded)`));
   const empty = !sum(Object.values(data.tiers), Number);
   find("#start").hidden = !empty;
   find("#agent-list").hidden = empty;
   update(find("#model"), [...models, data.namespace].filter(Boolean).join(" · "));
-  showStart(data);
+  if (empty) showStart(data);
+  else update(find("#example"));
   showFigures(data);
   showAgents(data, label);
   showRequests(data, label);
+  restoreFocus();
 }

@@ -19,7 +19,7 @@ router = APIRouter()
 SHOWN_AGENTS = 200
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_SCRIPTS = ("page.js", "actions.js", "api.js", "dom.js", "view.js")
+_SCRIPTS = ("page.js", "actions.js", "api.js", "dom.js", "focus.js", "view.js")
 _ASSETS = dict.fromkeys(_SCRIPTS, "text/javascript")
 _ASSETS |= {"page.css": "text/css", "icon.svg": "image/svg+xml"}
 
