@@ -16,13 +16,13 @@ from kvmem_core.chat.constraint.scalars import forget_scalars
 from kvmem_core.chat.prompt import volatile
 from kvmem_core.chat.prompt.additions import schema_opening, with_additions
 from kvmem_core.chat.prompt.encoder import Encoder, Tokens, TooManyTokensError
-from kvmem_core.chat.prompt.messages import as_text, call_entry, clean_messages
+from kvmem_core.chat.prompt.messages import as_text, call_entry, check_question, clean_messages
 from kvmem_core.chat.prompt.normalizer import Normalizer
 from kvmem_core.chat.prompt.prompt import History, Prompt
 from kvmem_core.chat.prompt.renderer import Renderer
 from kvmem_core.chat.reply.expectation import Expectation, Phase
 from kvmem_core.chat.reply.parser import ReplyParser
-from kvmem_core.chat.schema import patterns
+from kvmem_core.chat.schema import grammars, patterns
 from kvmem_core.chat.spec import OutputSpec, clean_options, forget_schemas
 from kvmem_core.chat.template.jinja import PLAIN_STOP, Template, say
 from kvmem_core.chat.template.markup import Markup
@@ -74,6 +74,7 @@ class ChatFormat:
             self._compiler.forget()
         forget_schemas()
         forget_scalars()
+        grammars.rewritten.cache_clear()
         patterns.compiled.cache_clear()
         re.purge()
 
@@ -187,7 +188,10 @@ class ChatFormat:
     ) -> tuple[str, Callable[[Tokens], Prompt]]:
         """Return a request's text, and a function that makes its `Prompt` from its tokens."""
         copier = Copier()
-        clean = as_text(clean_messages(messages, copier))
+        clean = clean_messages(messages, copier)
+        if generate:
+            check_question(clean)
+        clean = as_text(clean)
         options = clean_options(options, copier)
         # Parsing the schemas of a hopeless request and rendering it would take seconds.
         limit = context + _COUNTED_EXCESS
@@ -242,7 +246,7 @@ class ChatFormat:
                 text = text.rpartition(think_close)[2]
             yield text.strip()
             yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
-        yield from map(dumps, options.tools or ())
+        yield from (dumps(t["function"]) for t in options.tools or () if t.get("listed", True))
         yield dumps(options.response_format)
 
     def _variables(self, options: Options, now: datetime.datetime) -> Json:
@@ -259,7 +263,7 @@ class ChatFormat:
     ) -> tuple[Renderer, str]:
         variables = self._variables(options, now)
         usual = Renderer(
-            self._template, self._markup, self._encoder, self._normalizer, spec.tools, variables
+            self._template, self._markup, self._encoder, self._normalizer, spec.listed, variables
         )
         refusals = []
         for renderer in itertools.chain([usual], usual.fallbacks()):

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, StrictStr
+from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictStr
 
 from kvmem_core import limits
 from kvmem_core.chat.schema.normal import Schema
@@ -44,6 +44,10 @@ class _Function(BaseModel):
 class _Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Annotated[_Function, Field(validate_default=True)] = None  # type: ignore[assignment]
+    # For the protocols. A tool that is not listed is defined later, in a message.
+    listed: StrictBool = True
+    # The schema that calls are held to, where it says more than `parameters` shows.
+    enforced: Json | None = None
 
 
 class _Allowed(BaseModel):
@@ -76,7 +80,7 @@ class _JsonSchema(BaseModel):
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """`tools` are all shown to the model. `callable` maps those it may call to their schemas."""
+    """`callable` maps those of `tools` that the model may call to their schemas."""
 
     tools: list[Json]
     callable: dict[str, Schema]
@@ -87,25 +91,31 @@ class OutputSpec:
     @classmethod
     def parse(cls, options: Options) -> "OutputSpec":
         """Read options from `clean_options`. Raises InvalidRequestError that names the cause."""
-        tools = {tool["function"]["name"]: tool["function"] for tool in options.tools or ()}
+        tools = {tool["function"]["name"]: tool for tool in options.tools or ()}
         mode, names, single = _choice(options.tool_choice)
         if unknown := [name for name in names or () if name not in tools]:
             known = ", ".join(tools) or "none"
             raise InvalidRequestError(f"tool_choice names {unknown[0]!r}; the tools are: {known}")
         schemas = {
-            name: _parsed(tools[name]["parameters"], f"the parameters of tool {name!r}")
+            name: _parsed(_parameters(tools[name]), f"the parameters of tool {name!r}")
             for name in (() if mode == "none" else tools if names is None else names)
         }
         if mode == "required" and not schemas:
             raise InvalidRequestError("tool_choice is 'required', but there are no tools")
         schema = _schema(options.response_format)
         return cls(
-            [{"type": "function", "function": function} for function in tools.values()],
+            list(tools.values()),
             schemas,
             required=mode == "required",
             parallel=options.parallel_tool_calls and not single,
             schema=None if mode == "required" else schema,
         )
+
+    @property
+    def listed(self) -> list[Json]:
+        """The tools that the prompt starts with. Only a list teaches a model how to call."""
+        tools = [tool for tool in self.tools if tool.get("listed", True)] or self.tools
+        return [{"type": "function", "function": tool["function"]} for tool in tools]
 
     @property
     def forced(self) -> bool:
@@ -129,12 +139,12 @@ class OutputSpec:
 
 def clean_options(options: Options, copier: Copier) -> Options:
     """Copy the options, since frameworks go on changing the objects that they passed."""
-    functions = _tools(options.tools, copier).values()
+    tools = list(_tools(options.tools, copier).values())
     arguments = copier.data(options.template_args, "template_args")
     switch = (arguments or {}).get("enable_thinking")
     return replace(
         options,
-        tools=[{"type": "function", "function": function} for function in functions] or None,
+        tools=tools or None,
         tool_choice=copier.data(options.tool_choice, "tool_choice"),
         response_format=copier.data(options.response_format, "response_format"),
         template_args=arguments,
@@ -149,18 +159,28 @@ def forget_schemas() -> None:
 def _tools(value: Any, copier: Copier) -> dict[str, Json]:
     if isinstance(value, list | tuple) and len(value) > limits.MAX_TOOLS:
         raise InvalidRequestError(f"there are more than {limits.MAX_TOOLS} tools")
-    functions: dict[str, Json] = {}
+    tools: dict[str, Json] = {}
     for at, tool in enumerate([] if value is None else validate(list[_Tool], value, "tools")):
         function, where = tool.function, f"tools[{at}].function.parameters"
-        if function.name in functions:
+        if function.name in tools:
             raise InvalidRequestError(f"two tools are named {function.name!r}")
-        functions[function.name] = {
+        shown = {
             "name": function.name,
             "description": copier.data(function.description or "", where),
             "parameters": copier.data(function.parameters, where)
             or {"type": "object", "properties": {}},
         }
-    return functions
+        clean: Json = {"type": "function", "function": shown}
+        if not tool.listed:
+            clean["listed"] = False
+        if tool.enforced:
+            clean["enforced"] = copier.data(tool.enforced, where)
+        tools[function.name] = clean
+    return tools
+
+
+def _parameters(tool: Json) -> Json:
+    return tool.get("enforced") or tool["function"]["parameters"]
 
 
 def _choice(choice: Any) -> tuple[str, list[str] | None, bool]:

@@ -21,6 +21,8 @@ log = logging.getLogger("kvmem")
 # it may take at once, and the time that each token adds back.
 _SECONDS, _SECONDS_PER_TOKEN = 0.5, 0.025
 _FORESIGHT_SECONDS = 0.002  # about what a GPU's step hides
+# A character has up to four bytes, but one token may end a character and begin the next.
+_TOKENS_TO_END_A_CHARACTER = 16
 
 
 class Constraint:
@@ -140,8 +142,11 @@ class Constraint:
             self._seconds -= spent
 
     def _check_budget(self) -> None:
-        spent = self._budget is not None and self._scanner.reasoning_tokens >= self._budget
-        if spent and self._scanner.phase == "reasoning" and not self._forced:
+        scanner = self._scanner
+        if self._budget is None or scanner.phase != "reasoning" or self._forced:
+            return
+        grace = _TOKENS_TO_END_A_CHARACTER if scanner.inside_character else 0
+        if scanner.reasoning_tokens >= self._budget + grace:
             self._forced = list(self._closing)
             self._barred |= self._reopening
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kvmem_core.chat.constraint import scalars
-from kvmem_core.chat.constraint.lark import Lark, escaped
+from kvmem_core.chat.constraint.lark import Lark
 from kvmem_core.chat.constraint.members import Form
 from kvmem_core.chat.constraint.values import Notation, ValueGrammar
 from kvmem_core.chat.reply.expectation import Expectation
+from kvmem_core.chat.schema.escaping import escaped
+from kvmem_core.chat.schema.grammars import KEYWORD, Grammar, rewritten
 from kvmem_core.chat.schema.normal import Schema
 from kvmem_core.chat.template.syntax import NAME, Fields, loosely
 from kvmem_core.chat.values import SURROGATE, Json
@@ -153,6 +155,9 @@ class _Calls:
     def _forms(self, fields: Fields, values: ValueGrammar, node: Any) -> list[Form]:
         """Each way to write a value after its key: as a raw string, or as any other value."""
         literal, shapes, forms = self._literal, values.shapes(node), []
+        only_string = [shape["type"] for shape in shapes] == [{"string"}]
+        if not fields.quoted and only_string and KEYWORD in shapes[0]:
+            return self._text_of(fields, rewritten(shapes[0][KEYWORD], as_json=False))
         if not fields.quoted:
             strings = [scalars.choices(shape) for shape in shapes if "string" in shape["type"]]
             if None in strings:
@@ -194,6 +199,27 @@ class _Calls:
         if fields.tagged:
             # A closer that lacks its line breaks is known as one only by the whole tag after it.
             forms.append(Form(until(loosely(join, escaped)), until(loosely(end, escaped)), True))
+        return forms
+
+    def _text_of(self, fields: Fields, grammar: Grammar) -> list[Form]:
+        """Text that follows a caller's grammar, up to the first closer."""
+        lark, join, end = self._lark, fields.joins[0], fields.ends[0]
+        opening = lark.literal(fields.opens[0])
+        text = lark.include(grammar)
+        tail = SURROGATE.split(fields.terminator)[0]
+        if not tail or not grammar.is_lexeme:
+            return [self._form(f"{opening} {text}", join, end)]
+        attributes = "[lazy]" if tail == fields.terminator else ""
+        closed = lark.rule(f"{text} /{escaped(tail)}/", attributes=attributes)
+        forms = [self._form(f"{opening} {closed}", join[len(tail) :], end[len(tail) :])]
+
+        def loosely_closed(tags: str) -> str:
+            # The reader would take a last line break for the closer's own.
+            lexeme = rf"({text} & ~/(?s:.*)\n/) /{loosely(tags, escaped)}/"
+            return f"{opening} {lark.rule(lexeme, attributes='[lazy]')}"
+
+        if fields.tagged:
+            forms.append(Form(loosely_closed(join), loosely_closed(end)))
         return forms
 
 

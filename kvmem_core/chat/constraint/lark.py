@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable
 
+from kvmem_core.chat.schema.grammars import Grammar
 from kvmem_core.chat.values import dumps
 
 _MAX_RULES = 20_000
@@ -51,6 +52,14 @@ class Lark:
             self.define(name, expression)
         return self._known[expression]
 
+    def include(self, grammar: Grammar) -> str:
+        """Add a caller's grammar, and return the name of its start."""
+        if grammar.start not in self._known:
+            self._known[grammar.start] = grammar.start
+            for name, body in grammar.definitions.items():
+                self.define(name, body)
+        return grammar.start
+
     def literal(self, marked: str, *, optional_space: bool = False) -> str:
         """Return marked text, a character a lexeme: the lexer never backs out of a longer one."""
         return (
@@ -62,8 +71,3 @@ class Lark:
             )
             or '""'
         )
-
-
-def escaped(text: str) -> str:
-    """Return a regex for exactly this text."""
-    return "".join(f"\\x{{{ord(character):x}}}" for character in text)

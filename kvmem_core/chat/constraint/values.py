@@ -12,6 +12,7 @@ from typing import Any
 from kvmem_core.chat.constraint import scalars
 from kvmem_core.chat.constraint.lark import Lark
 from kvmem_core.chat.constraint.members import Form, Member, in_any_order, in_order
+from kvmem_core.chat.schema import grammars
 from kvmem_core.chat.schema.alternatives import alternatives
 from kvmem_core.chat.schema.normal import Schema
 from kvmem_core.chat.values import Json, dumps
@@ -131,7 +132,9 @@ class ValueGrammar:
         )
         if kinds & {"number", "integer"}:
             bodies.append(scalars.number(shape))
-        if "string" in kinds and notation.quote:
+        if "string" in kinds and grammars.KEYWORD in shape:
+            bodies.append(self._string_of(shape[grammars.KEYWORD]))
+        elif "string" in kinds and notation.quote:
             quote = self._lark.literal(notation.quote)
             bodies.append(f"{quote} /(?s:.+)/? {quote}")
         elif "string" in kinds:
@@ -141,6 +144,14 @@ class ValueGrammar:
         if "object" in kinds:
             bodies.append(self.object(shape))
         return bodies
+
+    def _string_of(self, source: str) -> str:
+        """Return a rule's body for a string that follows a caller's grammar."""
+        lark, quote = self._lark, self._notation.quote
+        grammar = grammars.rewritten(source, as_json=not quote)
+        mark = lark.literal(quote or '"')
+        body = f"{mark} {lark.include(grammar)} {mark}"
+        return lark.terminal(body) if grammar.is_lexeme and not quote else body
 
     def _constants(self, values: list[Any]) -> list[str | None]:
         bodies: list[str | None] = []

@@ -1,7 +1,7 @@
 """Validates a caller's messages, and copies them into one plain OpenAI shape.
 
-A clean message's content is one string if it is all text. With an image, it is a list of blocks in
-their order.
+A clean message's content is one string if it is all text. With an attachment, it is a list of
+blocks in their order.
 """
 
 import itertools
@@ -18,6 +18,14 @@ from kvmem_core.validation import must_be, validate
 
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_BLOCKS = ("reasoning", "thinking", "redacted_thinking")
+# What to call each type of block that is not text, in the APIs' and the frameworks' spellings.
+ATTACHMENTS = {
+    **dict.fromkeys(("image_url", "image", "input_image"), "picture"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+    **dict.fromkeys(("audio", "input_audio", "audio_url"), "sound"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+_NOTE = "[A {} was left out here, because you can read only text.]"
 
 
 class _Image(BaseModel):
@@ -39,7 +47,7 @@ class _Block(BaseModel):
     @model_validator(mode="after")
     def _holds_its_content(self) -> "_Block":
         field = "image_url" if self.type == "image_url" else _TEXT_FIELDS.get(self.type)
-        if field is None and self.type not in _REASONING_BLOCKS:
+        if field is None and self.type not in (*_REASONING_BLOCKS, *ATTACHMENTS):
             raise ValueError(_not_text(self.type))
         if field and getattr(self, field) is None:
             raise ValueError(f"has no {field}")
@@ -100,18 +108,49 @@ def clean_messages(messages: Any, copier: Copier | None = None) -> list[Json]:
 
 
 def as_text(messages: list[Json]) -> list[Json]:
-    """Return clean messages with one string each, for a template. Raises if one has an image."""
-    for index, message in enumerate(messages):
-        blocks = [] if isinstance(message["content"], str) else message["content"]
-        for at, block in enumerate(blocks):
-            if block["type"] != "text":
-                where = f"messages[{index}].content[{at}]"
-                raise InvalidRequestError(f"{where} {_not_text(block['type'])}")
-    return messages
+    """Return clean messages with one string each, for a model that reads only text.
+
+    An attachment becomes a note. Clients send it again at every turn, so a refusal would end the
+    conversation for good.
+    """
+    return [_with_notes(message) for message in messages]
+
+
+def check_question(messages: list[Json]) -> None:
+    """Refuse an attachment in the question just asked, whose answer would only be a guess."""
+    index = _question(messages)
+    if index is None or isinstance(messages[index]["content"], str):
+        return
+    for at, block in enumerate(messages[index]["content"]):
+        if block["type"] != "text":
+            raise InvalidRequestError(f"messages[{index}].content[{at}] {_not_text(block['type'])}")
 
 
 def call_entry(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _question(messages: list[Json]) -> int | None:
+    """Return the index of the user's last message, unless the model has already worked on it."""
+    spoken = [at for at, message in enumerate(messages) if message["role"] != "system"]
+    match [messages[at]["role"] for at in spoken[-2:]]:
+        case ["tool", "user"]:
+            return None  # where a tool's result holds only text, clients send its pictures so
+        case [*_, "user"]:
+            return spoken[-1]
+        case ["user", "assistant"] if "tool_calls" not in messages[spoken[-1]]:
+            return spoken[-2]  # the start of a reply, to be continued
+    return None
+
+
+def _with_notes(message: Json) -> Json:
+    if isinstance(message["content"], str):
+        return message
+    texts = [
+        block["text"] if block["type"] == "text" else _NOTE.format(ATTACHMENTS[block["type"]])
+        for block in message["content"]
+    ]
+    return message | {"content": "\n".join(texts)}
 
 
 def _not_text(kind: str) -> str:
@@ -129,7 +168,7 @@ def _check_size(messages: list[Any]) -> None:
 
 
 def _content(blocks: list[_Block], where: str, copier: Copier) -> str | list[Json]:
-    """Join each run of text blocks, and keep the images between them in their places."""
+    """Join each run of text blocks, and keep the attachments between them in their places."""
     shown = [block for block in blocks if block.type not in _REASONING_BLOCKS]
     content: list[Json] = []
     for is_text, run in itertools.groupby(shown, lambda block: block.type in _TEXT_FIELDS):
@@ -137,7 +176,9 @@ def _content(blocks: list[_Block], where: str, copier: Copier) -> str | list[Jso
             texts = [copier.data(getattr(block, _TEXT_FIELDS[block.type]), where) for block in run]
             content.append({"type": "text", "text": "\n".join(texts)})
         else:
-            content += [block.model_dump(include={"type", "image_url"}) for block in run]
+            content += [
+                block.model_dump(include={"type", "image_url"}, exclude_none=True) for block in run
+            ]
     if any(block["type"] != "text" for block in content):
         return content
     return content[0]["text"] if content else ""

@@ -66,6 +66,12 @@ class Scanner:
         """In prose, or at a point where prose could start."""
         return self.phase in ("start", "text")
 
+    @property
+    def inside_character(self) -> bool:
+        """Whether the last token ended with only some of a character's bytes."""
+        pending, _ = self._decoder.getstate()
+        return bool(pending)
+
     def feed(self, token: int) -> list[Span]:
         vocabulary = self._markup.vocabulary
         if token in self._markup.end_tokens:

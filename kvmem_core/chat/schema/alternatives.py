@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from kvmem_core.chat.schema import grammars
 from kvmem_core.chat.schema.normal import TYPES, Schema, subschemas
 from kvmem_core.chat.values import Json, hashable
 
@@ -15,7 +16,7 @@ from kvmem_core.chat.values import Json, hashable
 _MAX_PRODUCT = 64
 _LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-_KEPT = ("pattern", "format", "multipleOf", "propertyNames")
+_KEPT = ("pattern", "format", "multipleOf", "propertyNames", grammars.KEYWORD)
 _PYTHON_TYPES = {str: "string", float: "number", int: "integer", bool: "boolean"}
 _PYTHON_TYPES |= {type(None): "null", list: "array", dict: "object"}
 

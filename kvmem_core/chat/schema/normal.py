@@ -15,6 +15,7 @@ import referencing
 import referencing.jsonschema
 
 from kvmem_core import limits
+from kvmem_core.chat.schema import grammars
 from kvmem_core.chat.values import Json, describe
 from kvmem_core.errors import InvalidRequestError
 
@@ -38,6 +39,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(_SINGLE, dict | bool),
     **dict.fromkeys((*_BOUNDS, *_COUNTS), int | float),
     **{"pattern": str, "format": str, "uniqueItems": bool, "type": list, "const": object},
+    grammars.KEYWORD: str,
 }
 # Keywords that a draft's validator reads only as part of another.
 _PART_OF = {"then": "if", "else": "if", "minContains": "dependentRequired"}
@@ -152,6 +154,8 @@ class _Rewriter:
                 value = {name: self._child(item, resolver) for name, item in value.items()}
             elif key in _SINGLE:
                 value = self._child(value, resolver)
+            elif key == grammars.KEYWORD:
+                grammars.check(value)
             normal[key] = int(value) if key in _COUNTS else value
         references = [self._reference(node[key], resolver) for key in _REFERENCES if key in node]
         if references[1:]:

@@ -12,7 +12,7 @@ from typing import Any
 import jsonschema
 import referencing
 
-from kvmem_core.chat.schema import patterns
+from kvmem_core.chat.schema import grammars, patterns
 from kvmem_core.chat.schema.normal import Schema, subschemas
 from kvmem_core.chat.values import Json, hashable
 
@@ -99,6 +99,11 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
+def _grammar(validator: Any, source: str, value: Any, schema: Json) -> Iterator[Exception]:
+    if isinstance(value, str) and not grammars.accepts(source, value):
+        yield jsonschema.ValidationError("the text does not follow its grammar")
+
+
 def _multiple_of(validator: Any, step: float, value: Any, schema: Json) -> Iterator[Exception]:
     """In decimal, as the numbers were written: in binary, 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
@@ -123,6 +128,7 @@ def _timed(keyword: Callable[..., Any]) -> Callable[..., Any]:
 def _validator_class(whole_floats: bool) -> Any:
     draft = jsonschema.Draft202012Validator
     own = {"pattern": _pattern, "multipleOf": _multiple_of, "uniqueItems": _unique_items}
+    own[grammars.KEYWORD] = _grammar
     return jsonschema.validators.extend(
         draft,
         {name: _timed(keyword) for name, keyword in (draft.VALIDATORS | own).items()},
