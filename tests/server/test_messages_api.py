@@ -11,8 +11,8 @@ from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamE
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
 from kvmem import Client
-from kvmem_core.server.protocols.fields import readable_id
 from kvmem_core.server.protocols.messages.request import MessageRequest
+from kvmem_core.server.protocols.siblings import SETTINGS
 from tests.server.running import serving
 from tests.server.samples import DOUBLE, HELLO, at_least, events
 from tests.tiny import conversation, text
@@ -123,7 +123,7 @@ def test_the_tool_runner_sends_its_whole_history(thinker):
 
 def test_every_field_of_the_sdk_is_known():
     """One that carries part of the conversation must not be ignored as unknown."""
-    known = {*MessageRequest.model_fields, *MessageRequest.IGNORED, *MessageRequest.REFUSED}
+    known = {*MessageRequest.known_fields(), *SETTINGS}
     assert MessageCreateParamsBase.__annotations__.keys() <= known
 
 
@@ -167,15 +167,7 @@ def test_conversations_with_no_id_resume_after_a_restart(tiny, tmp_path):
             second = api.messages.create(**ask | {"messages": ask["messages"] + turns})
             assert second.usage.cache_read_input_tokens >= prompt_tokens(first)
         (agent,) = client.agents.list()
-    assert agent.id.startswith("you-are-the-help-desk-of-acme-s-bicycle/")
-
-
-@pytest.mark.parametrize(
-    ("content", "title"),
-    [("研究" * 50, "研究" * 20), ("!?", "chat"), ("../a\n\x1b[31m<b>", "a-31m-b")],
-)
-def test_any_text_makes_a_plain_id(content, title):
-    assert readable_id([{"role": "user", "content": content}]).split("/")[0] == title
+    assert agent.id.startswith("system/")
 
 
 def test_keys_and_errors_have_anthropics_shape(tiny, tmp_path):
@@ -196,9 +188,9 @@ def user(block):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "web_search_20250305"),
+        ({"tools": [{"type": "costum", "name": "f", "input_schema": {"a": 1}}]}, "costum"),
         (user({"type": "image"}), "image"),
-        (user({"type": "document", "source": {"type": "base64"}}), "base64"),
+        (user({"type": "document", "source": {"type": "base64"}}), "document"),
         (user({"type": "tool_result"}), r"messages\[0\].content\[0\].tool_use_id is required"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
         ({"system": text(9000)}, "prompt is too long"),

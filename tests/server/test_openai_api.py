@@ -10,6 +10,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 
 from kvmem import Engine
 from kvmem_core.server.protocols.completions.request import Completion
+from kvmem_core.server.protocols.siblings import SETTINGS
 from tests.server.running import in_thread
 from tests.server.samples import COMPLETIONS, HELLO, WEATHER, at_least, closed_object, metrics
 from tests.tiny import CHATML, conversation, text
@@ -160,7 +161,7 @@ def test_identity(http):
 
     assert agent(session="header", prompt_cache_key="key") == "key"
     assert agent(session="研究员", prompt_cache_key=None) == "研究员"
-    assert agent() == agent(user="somebody") != agent("two")
+    assert agent() == agent(user="") != agent("two")
 
 
 def test_any_model_name_is_the_loaded_model(api, engine):
@@ -177,7 +178,7 @@ def test_harmless_fields_change_nothing(api):
 
 
 def test_every_field_of_openais_client_is_known():
-    known = {*Completion.model_fields, *Completion.IGNORED, *Completion.REFUSED}
+    known = {*Completion.known_fields(), *SETTINGS}
     assert CompletionCreateParamsBase.__annotations__.keys() <= known
 
 

@@ -12,6 +12,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 
 from kvmem import Client
 from kvmem_core.server.protocols.responses.request import ResponseRequest
+from kvmem_core.server.protocols.siblings import SETTINGS
 from tests.server.running import serving
 from tests.server.samples import DOUBLE, HELLO, at_least, events
 from tests.tiny import conversation, text
@@ -44,7 +45,7 @@ def test_a_response_is_the_engines_reply(http, engine):
     assert (response.instructions, response.metadata) == ("Be brief.", {"a": "b"})
     assert response.usage.total_tokens == reply.usage.prompt_tokens + 6
     assert response.usage.input_tokens_details.cached_tokens > 0
-    assert body["kvmem"]["cache"]["agent"] == "be-brief/" + reply.cache.agent.split("/")[1]
+    assert body["kvmem"]["cache"]["agent"] == reply.cache.agent
     counted = http.post(f"{PATH}/input_tokens", json=ASK).json()
     assert counted["input_tokens"] == reply.usage.prompt_tokens
 
@@ -99,7 +100,7 @@ def test_every_way_to_go_on_gives_the_same_conversation(thinker):
 
 
 def test_every_field_of_the_sdk_is_known():
-    known = {*ResponseRequest.model_fields, *ResponseRequest.IGNORED, *ResponseRequest.REFUSED}
+    known = {*ResponseRequest.known_fields(), *SETTINGS}
     assert ResponseCreateParamsBase.__annotations__.keys() <= known
 
 
@@ -160,7 +161,7 @@ def test_stored_responses_outlive_a_restart_and_go_with_their_agent(tiny, tmp_pa
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "demands web_search"),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
         ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),

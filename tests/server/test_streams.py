@@ -147,7 +147,7 @@ def test_parts_never_overlap_and_only_valid_calls_parse(seed):
         elif fate == "invalid":
             invalid.append(InvalidToolCall(id, "f", spelt, "wrong"))
     last = Chunk(reply=Reply("", "stop", None, None, None, invalid_tool_calls=invalid))
-    parts, texts, current = Parts(), {}, None
+    parts, texts, current = Parts({}), {}, None
     for chunk in [*chunks, *late, last]:
         for event, part, piece in parts.feed(chunk):
             assert current is (None if event == "start" else part)

@@ -42,6 +42,12 @@ class _Responses(_NamedEvents):
     def event(self, value: Any, number: int) -> bytes:
         return super().event(value | {"sequence_number": number}, number)
 
+    def error(self, error: RefusedError) -> Json:
+        body = super().error(error)
+        if error.code == "context_length_exceeded":
+            body["error"]["param"] = "input"
+        return body
+
     def error_event(self, error: RefusedError) -> Json:
         # The event's own fields are flat, but OpenAI's SDK raises only if it finds `error`.
         body = self.error(error)

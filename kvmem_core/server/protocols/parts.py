@@ -1,18 +1,19 @@
 """A reply as a list of parts (reasoning, text, calls), which stream one after another.
 
-Every protocol sends a call's arguments as they come. The engine keeps the closing brace back until
-it has validated the call, so an invalid one never parses.
+Every protocol sends a function's arguments as they come. The engine keeps the closing brace back
+until it has validated the call, so an invalid one never parses.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from kvmem_core.types import Chunk, Reply, TokenLogprob
+from kvmem_core.server.protocols.tools import Tool
+from kvmem_core.types import Chunk, Reply
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_NO_TOOL = Tool("", None, None)
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
@@ -23,7 +24,7 @@ class Part:
     kind: Literal["reasoning", "text", "call"]
     index: int
     id: str = ""
-    name: str = ""
+    tool: Tool = _NO_TOOL
     text: str = ""
     state: Literal["open", "done", "cut", "invalid"] = "open"
     error: str = "it was not finished"
@@ -33,6 +34,11 @@ class Part:
     def broken(self) -> bool:
         """Whether this is a call that must not be run."""
         return self.kind == "call" and self.state in ("cut", "invalid")
+
+    @property
+    def tool_kind(self) -> str:
+        """A broken call goes as a function's, the one kind whose arguments can fail to parse."""
+        return "function" if self.broken else self.tool.kind
 
 
 class Step(NamedTuple):
@@ -46,15 +52,16 @@ class Step(NamedTuple):
 class Parts:
     """Turns the engine's chunks into steps. `all` has the parts so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Mapping[str, Tool]) -> None:
         self.all: list[Part] = []
+        self._tools = tools
         self._calls: dict[str, Part] = {}
         self._current = 0
 
     @classmethod
-    def of(cls, reply: Reply) -> "Parts":
+    def of(cls, reply: Reply, tools: Mapping[str, Tool]) -> "Parts":
         """The parts of a reply that was not streamed."""
-        parts = cls()
+        parts = cls(tools)
         parts._take(Chunk(reply.text, reply.reasoning, reply.tool_calls, reply))
         return parts
 
@@ -67,9 +74,12 @@ class Parts:
         self._take(chunk)
         while self._current < len(self.all):
             part = self.all[self._current]
+            if part.state == "open" and part.tool_kind != "function":
+                return  # half of a script or a patch could be run, so it goes whole
             if part.sent is None:
                 yield Step("start", part)
-            piece, part.sent = part.text[part.sent :], len(part.text)
+            piece = part.text[part.sent :]
+            part.sent = len(part.text)
             if piece:
                 yield Step("delta", part, piece)
             if part.state == "open":
@@ -94,7 +104,8 @@ class Parts:
     def _finish(self, reply: Reply) -> None:
         for invalid in reply.invalid_tool_calls:
             part = self._call(invalid.id, invalid.name or "")
-            part.text, part.error = part.text or invalid.arguments, invalid.error
+            part.text = part.text or invalid.arguments
+            part.error = invalid.error
         last = self.all[-1] if self.all else self._add("text")  # even silence is a turn
         if last.kind != "call":
             last.state = "cut" if reply.finish_reason == "length" else "done"
@@ -107,13 +118,15 @@ class Parts:
 
     def _call(self, id: str, name: str) -> Part:
         if id not in self._calls:
-            self._calls[id] = self._add("call", id, name)
+            part = self._calls[id] = self._add("call")
+            part.id = id
+            part.tool = self._tools.get(name) or Tool(name, None, None)
         return self._calls[id]
 
-    def _add(self, kind: Literal["reasoning", "text", "call"], *call: Any) -> Part:
+    def _add(self, kind: Literal["reasoning", "text", "call"]) -> Part:
         if self.all and self.all[-1].kind != "call":
             self.all[-1].state = "done"
-        self.all.append(Part(kind, len(self.all), *call))
+        self.all.append(Part(kind, len(self.all)))
         return self.all[-1]
 
 
@@ -129,31 +142,7 @@ def _break(call: Part, *, cut: bool) -> None:
         call.text = call.text.rstrip().removesuffix("}")
     # Some clients supply what is missing themselves. None gets past one bracket too many.
     outside = _STRING.sub("", call.text)
-    ending = '"' * ('"' in outside) + "]" * (1 + outside.count("["))
-    call.text += f"{ending} invalid call: {call.error}"
+    quote = '"' if '"' in outside else ""
+    brackets = "]" * (1 + outside.count("["))
+    call.text += f"{quote}{brackets} invalid call: {call.error}"
     call.state = "invalid"
-
-
-def extras(reply: Reply) -> dict[str, Any]:
-    """What no protocol has a place for. It goes under the key `kvmem`."""
-    errors = {call.id: call.error for call in reply.invalid_tool_calls}
-    problems = {"invalid_tool_calls": errors, "schema_error": reply.schema_error}
-    return {"cache": reply.cache, "timing": reply.timing} | {k: v for k, v in problems.items() if v}
-
-
-def token_logprobs(reply: Reply) -> list[dict[str, Any]]:
-    """Write a reply's log-probabilities as both of OpenAI's APIs do."""
-    steps = reply.logprobs or []
-    if steps and reply.finish_reason != "length" and steps[-1].control:
-        steps = steps[:-1]  # the token that ends the turn is no part of the content
-
-    def entry(step: TokenLogprob, token: int, logprob: float) -> dict[str, Any]:
-        data = step.pieces[token]
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
-
-    return [
-        entry(step, step.token_id, step.logprob)
-        | {"top_logprobs": [entry(step, *t) for t in step.top.items()]}
-        for step in steps
-    ]

@@ -1,23 +1,71 @@
 """The engine's replies, as a chat completion or its chunks."""
 
-import collections
 import contextlib
+import json
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
 
-from kvmem_core.engine.engine import Engine
+from kvmem_core.server.protocols.body import Arguments
 from kvmem_core.server.protocols.fields import Json
-from kvmem_core.server.protocols.parts import Part, Parts, Step, extras, token_logprobs
+from kvmem_core.server.protocols.parts import Part, Parts, Step
+from kvmem_core.server.protocols.reports import extras, token_logprobs
 from kvmem_core.types import Chunk, Reply
 
 
-def completion(engine: Engine, replies: Sequence[Reply]) -> Json:
-    """Write a whole completion, with one choice for each reply."""
+@dataclass(frozen=True)
+class Writer:
+    """Writes one completion."""
 
-    def choice(index: int, reply: Reply) -> Json:
-        parts = Parts.of(reply)
-        calls = [_call(part, part.text) for part in parts.all if part.kind == "call"]
+    model: str
+    arguments: Arguments
+
+    def completion(self, replies: Sequence[Reply]) -> Json:
+        """Write the whole completion, with one choice for each reply."""
+        return self._head("chat.completion") | {
+            "choices": [self._choice(index, reply) for index, reply in enumerate(replies)],
+            "usage": _usage(replies),
+            "kvmem": extras(replies[0], self.arguments),
+        }
+
+    async def events(
+        self, chunks: AsyncGenerator[tuple[int, Chunk], None], include_usage: bool
+    ) -> AsyncGenerator[Json, None]:
+        """Write a stream's chunks. Each of the engine's comes with the index of its choice."""
+        head = self._head("chat.completion.chunk")
+        if include_usage:
+            head["usage"] = None
+        choices: dict[int, Parts] = {}
+        replies = []
+
+        def event(index: int, delta: Json, **ending: object) -> Json:
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            return head | {"choices": [choice | ending]}
+
+        async with contextlib.aclosing(chunks):
+            async for index, chunk in chunks:
+                if index not in choices:
+                    choices[index] = Parts(self.arguments.toolbox.tools)
+                    yield event(index, {"role": "assistant", "content": ""})
+                parts = choices[index]
+                for step in parts.feed(chunk):
+                    if delta := _delta(step, parts):
+                        yield event(index, delta)
+                if reply := chunk.reply:
+                    replies.append(reply)
+                    last = event(index, {}, **_ending(reply, parts))
+                    yield last | {"kvmem": extras(reply, self.arguments)}
+        if include_usage:
+            yield head | {"choices": [], "usage": _usage(replies)}
+
+    def _head(self, kind: str) -> Json:
+        id = f"chatcmpl-{uuid.uuid4().hex}"
+        return {"id": id, "object": kind, "created": int(time.time()), "model": self.model}
+
+    def _choice(self, index: int, reply: Reply) -> Json:
+        parts = Parts.of(reply, self.arguments.toolbox.tools)
+        calls = [_call(part) for part in parts.all if part.kind == "call"]
         content = reply.text or (None if calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reply.reasoning:
@@ -26,58 +74,29 @@ def completion(engine: Engine, replies: Sequence[Reply]) -> Json:
             message["tool_calls"] = calls
         return {"index": index, "message": message, **_ending(reply, parts)}
 
-    return _head(engine, "chat.completion") | {
-        "choices": [choice(*each) for each in enumerate(replies)],
-        "usage": _usage(replies),
-        "kvmem": extras(replies[0]),
-    }
-
-
-async def events(
-    engine: Engine, chunks: AsyncGenerator[tuple[int, Chunk], None], include_usage: bool
-) -> AsyncGenerator[Json, None]:
-    """Write a stream's chunks. Each of the engine's comes with the index of its choice."""
-    head = _head(engine, "chat.completion.chunk") | ({"usage": None} if include_usage else {})
-    choices: dict[int, Parts] = collections.defaultdict(Parts)
-    replies = []
-
-    def event(index: int, delta: Json, **ending: object) -> Json:
-        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-        return head | {"choices": [choice | ending]}
-
-    async with contextlib.aclosing(chunks):
-        async for index, chunk in chunks:
-            if index not in choices:
-                yield event(index, {"role": "assistant", "content": ""})
-            parts = choices[index]
-            for step in parts.feed(chunk):
-                if delta := _delta(step, parts):
-                    yield event(index, delta)
-            if reply := chunk.reply:
-                replies.append(reply)
-                yield event(index, {}, **_ending(reply, parts)) | {"kvmem": extras(reply)}
-    if include_usage:
-        yield head | {"choices": [], "usage": _usage(replies)}
-
 
 def _delta(step: Step, parts: Parts) -> Json | None:
     event, part, piece = step
     if part.kind != "call":
-        return {"content" if part.kind == "text" else "reasoning_content": piece} if piece else None
-    if event == "end":
+        field = "content" if part.kind == "text" else "reasoning_content"
+        return {field: piece} if piece else None
+    if event == "start":
+        call = _call(part, empty=True)
+    elif event == "delta" and part.tool_kind == "custom":
+        call = {"custom": {"input": _call(part)["custom"]["input"]}}
+    elif event == "delta":
+        call = {"function": {"arguments": piece}}
+    else:
         return None
     number = sum(other.kind == "call" for other in parts.all[: part.index])
-    call = _call(part, "") if event == "start" else {"function": {"arguments": piece}}
     return {"tool_calls": [{"index": number, **call}]}
 
 
-def _head(engine: Engine, kind: str) -> Json:
-    id = f"chatcmpl-{uuid.uuid4().hex}"
-    return {"id": id, "object": kind, "created": int(time.time()), "model": engine.model}
-
-
-def _call(part: Part, arguments: str) -> Json:
-    function = {"name": part.name, "arguments": arguments}
+def _call(part: Part, *, empty: bool = False) -> Json:
+    if part.tool_kind == "custom":
+        text = "" if empty else json.loads(part.text)["input"]
+        return {"id": part.id, "type": "custom", "custom": {"name": part.tool.name, "input": text}}
+    function = {"name": part.tool.name, "arguments": "" if empty else part.text}
     return {"id": part.id, "type": "function", "function": function}
 
 
@@ -93,7 +112,8 @@ def _ending(reply: Reply, parts: Parts) -> Json:
 def _usage(replies: Sequence[Reply]) -> Json:
     """The prompt counts once, however many choices there are."""
     usages = [reply.usage for reply in replies]
-    prompt, completion = usages[0].prompt_tokens, sum(u.completion_tokens for u in usages)
+    prompt = usages[0].prompt_tokens
+    completion = sum(usage.completion_tokens for usage in usages)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from kvmem_core.server.caller import Caller, Stream, queued
 from kvmem_core.server.http.answers import EventStream, as_json
-from kvmem_core.server.protocols.completions import reply
+from kvmem_core.server.protocols.completions.reply import Writer
 from kvmem_core.server.protocols.completions.request import Completion
 from kvmem_core.server.protocols.fields import Json
 from kvmem_core.types import Chunk
@@ -19,25 +19,26 @@ router = APIRouter(prefix="/v1")
 @router.post("/chat/completions")
 @queued
 async def complete(request: Request, caller: Caller, body: Json) -> Response:
-    asked = Completion.parse(body)
-    messages, given = asked.arguments(request.headers.get("x-session-id"))
-    options = caller.options(given)
+    asked = await asyncio.to_thread(Completion.parse, body)
+    arguments = await asyncio.to_thread(asked.arguments, request.headers.get("x-session-id"))
+    options = caller.options(arguments.options)
     for _ in range(asked.n - 1):  # each choice is a request of its own
         caller.admit()
     await caller.use(asked.model)
     streams = []
     for index in range(asked.n):
         seed = {"seed": options["seed"] + index} if "seed" in options else {}
-        streams.append(await caller.stream(messages, options | seed, pieces=asked.stream))
+        streams.append(await caller.stream(arguments.messages, options | seed, pieces=asked.stream))
     chunks = _interleave(streams)
+    writer = Writer(caller.engine.model, arguments)
     if asked.stream:
-        events = reply.events(caller.engine, chunks, asked.stream_options.include_usage)
+        events = writer.events(chunks, asked.stream_options.include_usage)
         return EventStream(events, caller.failed)
     async with contextlib.aclosing(chunks):
         found = {index: chunk.reply async for index, chunk in chunks if chunk.reply}
     replies = [found[index] for index in range(asked.n)]
     # With logprobs, a long reply takes too long to spell out on the event loop.
-    return await asyncio.to_thread(lambda: as_json(reply.completion(caller.engine, replies)))
+    return await asyncio.to_thread(lambda: as_json(writer.completion(replies)))
 
 
 async def _interleave(streams: Sequence[Stream]) -> AsyncGenerator[tuple[int, Chunk], None]:

@@ -6,7 +6,8 @@ from fastapi import APIRouter, Request, Response
 
 from kvmem_core.server.caller import Caller, queued
 from kvmem_core.server.http.answers import EventStream, as_json
-from kvmem_core.server.protocols.fields import Arguments, Json
+from kvmem_core.server.protocols.body import Arguments
+from kvmem_core.server.protocols.fields import Json
 from kvmem_core.server.protocols.messages.reply import Writer
 from kvmem_core.server.protocols.messages.request import MessageRequest
 
@@ -25,15 +26,16 @@ async def _read(request: Request, caller: Caller, body: Json) -> tuple[MessageRe
 @queued
 async def create(request: Request, caller: Caller, body: Json) -> Response:
     asked, arguments = await _read(request, caller, body)
-    writer = Writer(caller.engine.model, asked.max_tokens, arguments.options.get("reasoning", True))
+    messages, options, _ = arguments
+    writer = Writer(caller.engine, asked, arguments)
     if asked.stream:
-        return EventStream(writer.events(await caller.stream(*arguments)), caller.failed)
+        return EventStream(writer.events(await caller.stream(messages, options)), caller.failed)
     run = caller.prime if asked.max_tokens == 0 else caller.chat
-    return as_json(writer.message(await run(*arguments)))
+    return as_json(writer.message(await run(messages, options)))
 
 
 @router.post("/count_tokens")
 @queued
 async def count_tokens(request: Request, caller: Caller, body: Json) -> Response:
-    _, arguments = await _read(request, caller, body)
-    return as_json({"input_tokens": await caller.count_tokens(*arguments)})
+    _, (messages, options, _) = await _read(request, caller, body)
+    return as_json({"input_tokens": await caller.count_tokens(messages, options)})

@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvmem_core.engine.engine import Engine
+from kvmem_core.server.protocols.body import Arguments
 from kvmem_core.server.protocols.fields import Json
-from kvmem_core.server.protocols.parts import Part, Parts, Step, extras, token_logprobs
+from kvmem_core.server.protocols.parts import Part, Parts, Step
+from kvmem_core.server.protocols.reports import extras, token_logprobs
 from kvmem_core.server.protocols.responses import stored
-from kvmem_core.server.protocols.responses.items import PLAIN_REASONING
+from kvmem_core.server.protocols.responses.items import PLAIN
 from kvmem_core.server.protocols.responses.request import ResponseRequest
+from kvmem_core.server.protocols.responses.tools import call_fields
 from kvmem_core.types import Chunk, Reply
 
 # A response repeats these fields of its request, or their defaults.
@@ -38,20 +40,25 @@ _SUMMARY = _Names("summary", "summary_text", "reasoning_summary_part", "reasonin
 class Writer:
     """Writes one response. `body` is the request as it came."""
 
-    def __init__(self, engine: Engine, asked: ResponseRequest, body: Json) -> None:
+    def __init__(
+        self, model: str, asked: ResponseRequest, arguments: Arguments, body: Json
+    ) -> None:
         self._asked = asked
-        self._parts = Parts()
+        self._arguments = arguments
+        self._parts = Parts(arguments.toolbox.tools)
         self._logprobs: list[Json] = []
         self._id = stored.new_id()
         echo = {name: body[name] for name in _ECHOED if body.get(name) is not None}
-        self._head = {**_ECHOED, **echo, "tools": [tool.model_dump() for tool in asked.tools]} | {
+        own = {
             "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": engine.model,
+            "model": model,
+            "tools": [_echoed_tool(tool) for tool in asked.tools],
             "truncation": "disabled",
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
+        self._head = _ECHOED | echo | own
 
     def begun(self) -> Json:
         """The response before any output."""
@@ -64,24 +71,16 @@ class Writer:
     def finished(self, reply: Reply) -> Json:
         """The whole response. A reply that was streamed must have gone through `events`."""
         if not self._parts.all:
-            self._parts, self._logprobs = Parts.of(reply), token_logprobs(reply)
-        usage, cut = reply.usage, reply.finish_reason == "length" or self._parts.broken
+            self._parts = Parts.of(reply, self._arguments.toolbox.tools)
+            self._logprobs = token_logprobs(reply)
+        cut = reply.finish_reason == "length" or self._parts.broken
         return self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "completed_at": None if cut else int(time.time()),
             "output": [self._item(part) for part in self._parts.all],
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": usage.cached_tokens,
-                    "cache_write_tokens": usage.prompt_tokens - usage.cached_tokens,
-                },
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            },
-            "kvmem": extras(reply),
+            "usage": usage_of(reply),
+            "kvmem": extras(reply, self._arguments),
         }
 
     def events(self, chunk: Chunk) -> Iterator[Json]:
@@ -93,19 +92,28 @@ class Writer:
                 yield {"type": f"response.{name}", "output_index": step.part.index, **fields}
 
     def _events(self, step: Step) -> Iterator[tuple[str, Json]]:
-        event, part, piece = step
+        event, part, _ = step
         place: Json = {"item_id": self._item_id(part)}
         if event == "start":
             yield "output_item.added", {"item": self._item(part, empty=True)}
         if part.kind != "call":
             yield from self._text_events(step, place)
-        elif event == "delta":
-            yield "function_call_arguments.delta", place | {"delta": piece}
-        elif event == "end" and not part.broken:
-            whole = {"name": part.name, "arguments": part.text}
-            yield "function_call_arguments.done", place | whole
+        else:
+            yield from self._call_events(step, place)
         if event == "end":
             yield "output_item.done", {"item": self._item(part)}
+
+    def _call_events(self, step: Step, place: Json) -> Iterator[tuple[str, Json]]:
+        event, part, piece = step
+        if part.tool_kind == "function" and event == "delta":
+            yield "function_call_arguments.delta", place | {"delta": piece}
+        elif part.tool_kind == "function" and event == "end" and not part.broken:
+            whole = {"name": part.tool.name, "arguments": part.text}
+            yield "function_call_arguments.done", place | whole
+        elif part.tool_kind == "custom" and event == "end":
+            text = self._item(part)["input"]
+            yield "custom_tool_call_input.delta", place | {"delta": text}
+            yield "custom_tool_call_input.done", place | {"input": text}
 
     def _text_events(self, step: Step, place: Json) -> Iterator[tuple[str, Json]]:
         event, part, piece = step
@@ -121,16 +129,15 @@ class Writer:
             yield f"{names.part_event}.done", place | {"part": self._block(part)}
 
     def _item(self, part: Part, *, empty: bool = False) -> Json:
-        status = "in_progress" if empty else "completed" if part.state == "done" else "incomplete"
-        item: Json = {"id": self._item_id(part), "status": status}
+        status = "completed" if part.state == "done" else "incomplete"
+        item: Json = {"id": self._item_id(part), "status": "in_progress" if empty else status}
         if part.kind == "call":
-            call = {"call_id": part.id, "name": part.name, "arguments": "" if empty else part.text}
-            return item | {"type": "function_call"} | call
+            return item | {"call_id": part.id} | _call_fields(part, empty=empty)
         blocks = {self._names(part).field: [] if empty else [self._block(part)]}
         if part.kind == "text":
             return item | {"type": "message", "role": "assistant"} | blocks
         if "reasoning.encrypted_content" in self._asked.include and not empty:
-            item["encrypted_content"] = PLAIN_REASONING + part.text
+            item["encrypted_content"] = PLAIN + part.text
         return item | {"type": "reasoning", "summary": []} | blocks
 
     def _block(self, part: Part, *, empty: bool = False) -> Json:
@@ -150,3 +157,35 @@ class Writer:
     def _item_id(self, part: Part) -> str:
         prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[part.kind]
         return stored.item_id(prefix, self._id, part.index)
+
+
+def usage_of(reply: Reply) -> Json:
+    usage = reply.usage
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {
+            "cached_tokens": usage.cached_tokens,
+            "cache_write_tokens": usage.prompt_tokens - usage.cached_tokens,
+        },
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def _call_fields(part: Part, *, empty: bool) -> Json:
+    """Only a function's arguments and a custom tool's input follow in events of their own."""
+    fields = call_fields(part.tool, part.tool_kind, part.text)
+    if empty and part.tool_kind == "function":
+        fields["arguments"] = ""
+    if empty and part.tool_kind == "custom":
+        fields["input"] = ""
+    return fields
+
+
+def _echoed_tool(tool: Json) -> Json:
+    """A request may leave out a function's type. A hosted tool's credentials are not stored."""
+    shown = {
+        name: value for name, value in tool.items() if name not in ("authorization", "headers")
+    }
+    return shown | {"type": tool.get("type") or "function"}

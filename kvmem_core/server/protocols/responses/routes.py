@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
@@ -12,9 +13,11 @@ from kvmem_core.errors import KVMemError
 from kvmem_core.server.caller import Caller, Stream, WithEngines, queued
 from kvmem_core.server.http.answers import EventStream, as_json
 from kvmem_core.server.http.bodies import read_object
-from kvmem_core.server.protocols.fields import Arguments, Fields, Json
+from kvmem_core.server.protocols.body import Arguments
+from kvmem_core.server.protocols.fields import Fields, Json
 from kvmem_core.server.protocols.responses import stored
-from kvmem_core.server.protocols.responses.items import as_messages
+from kvmem_core.server.protocols.responses.compaction import asking_for_summary, compacted
+from kvmem_core.server.protocols.responses.listing import Page, with_ids
 from kvmem_core.server.protocols.responses.reply import Writer
 from kvmem_core.server.protocols.responses.request import ResponseRequest
 from kvmem_core.types import Reply
@@ -27,40 +30,47 @@ RECORDS_PATH = "/v1/engine/records"
 RECORDS_IN_SCOPE = "kvmem.records"
 
 
-async def _read(request: Request, caller: Caller, body: Json) -> tuple[ResponseRequest, Arguments]:
+class _Read(NamedTuple):
+    asked: ResponseRequest
+    arguments: Arguments
+    items: list[Json]  # the whole conversation, without `instructions`
+
+
+async def _read(request: Request, caller: Caller, body: Json) -> _Read:
     asked = await asyncio.to_thread(ResponseRequest.parse, body)
     namespace = caller.options(asked.options())["namespace"]
     await caller.use(asked.model)
 
-    def translate() -> Arguments:
+    def translate() -> _Read:
         records = request.scope.get(RECORDS_IN_SCOPE)
         if records is None:
             records = stored.fetch([caller.engine], asked.record_keys(), namespace)
-        return asked.arguments(request.headers.get("x-session-id"), records)
+        arguments = asked.arguments(request.headers.get("x-session-id"), records)
+        return _Read(asked, arguments, asked.earlier_items(records) + asked.new_items(records))
 
-    return asked, await asyncio.to_thread(translate)
+    return await asyncio.to_thread(translate)
 
 
 @router.post("/responses")
 @queued
 async def create(request: Request, caller: Caller, body: Json) -> Response:
-    asked, (messages, options) = await _read(request, caller, body)
-    writer = Writer(caller.engine, asked, body)
+    asked, arguments, items = await _read(request, caller, body)
+    writer = Writer(caller.engine.model, asked, arguments, body)
 
     def finish(reply: Reply) -> Json:
         response = writer.finished(reply)
         if asked.store:
-            # `instructions` hold for one response alone.
-            history = messages[bool(asked.instructions) :] + as_messages(response["output"])
-            plain, namespace = json.loads(wire.dumps(response)), caller.namespace(asked.namespace)
+            plain = json.loads(wire.dumps(response))
+            history = items + plain["output"]
+            namespace = caller.namespace(asked.namespace)
             saved = stored.save(caller.engine, plain, history, reply.cache.agent, namespace)
             response["store"] = saved
         return response
 
     if asked.stream:
-        stream = await caller.stream(messages, options)
+        stream = await caller.stream(arguments.messages, arguments.options)
         return EventStream(_events(writer, stream, finish), caller.failed)
-    reply = await caller.chat(messages, options)
+    reply = await caller.chat(arguments.messages, arguments.options)
     return await asyncio.to_thread(lambda: as_json(finish(reply)))
 
 
@@ -85,9 +95,32 @@ async def _events(
 @router.post("/responses/input_tokens")
 @queued
 async def count_input(request: Request, caller: Caller, body: Json) -> Response:
-    _, arguments = await _read(request, caller, body)
-    count = await caller.count_tokens(*arguments)
+    _, arguments, _ = await _read(request, caller, body)
+    count = await caller.count_tokens(arguments.messages, arguments.options)
     return as_json({"object": "response.input_tokens", "input_tokens": count})
+
+
+@router.post("/responses/compact")
+@queued
+async def compact(request: Request, caller: Caller, body: Json) -> Response:
+    _, arguments, items = await _read(request, caller, body)
+    arguments = asking_for_summary(arguments)
+    reply = await caller.chat(arguments.messages, arguments.options)
+    return as_json(compacted(items, reply, arguments))
+
+
+@router.get("/responses/{id}/input_items")
+def list_input(
+    request: Request, caller: WithEngines, id: str, namespace: str | None = None
+) -> Response:
+    page = validate(Page, dict(request.query_params))
+    keys = [id, stored.history_key(id)]
+    found = stored.fetch(caller.engines, keys, caller.namespace(namespace))
+    if len(found) < len(keys):
+        raise stored.not_found(id)
+    items = stored.items_of(found[stored.history_key(id)])
+    inputs = items[: len(items) - len(found[id]["output"])]
+    return as_json(page.of(with_ids(inputs, id)))
 
 
 @router.get("/responses/{id}")

@@ -13,6 +13,7 @@ from kvmem_core.engine.records import Records
 from kvmem_core.errors import StorageError
 from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.protocols.fields import Json
+from kvmem_core.server.protocols.responses.items import from_messages
 
 log = logging.getLogger("kvmem")
 
@@ -44,6 +45,10 @@ def item(id: str, records: Mapping[str, Json]) -> Json:
     raise RefusedError(f"no stored response has the item {id!r}", 404, "not_found", param="input")
 
 
+def items_of(history: Json) -> list[Json]:
+    return history.get("items") or list(from_messages(history.get("messages", ())))
+
+
 def not_found(id: str) -> RefusedError:
     message = f"there is no response {id!r}: it was not stored, or was deleted or evicted"
     return RefusedError(message, 404, "not_found")
@@ -63,7 +68,7 @@ def save(engine: Engine, response: Json, history: list[Json], agent: str, namesp
     """Store a response. False if it cannot be, which is no reason to withhold it."""
     records, id = Records(engine), response["id"]
     try:
-        value = {"messages": history, "agent": agent}
+        value = {"items": history, "agent": agent}
         records.put(history_key(id), value, agent=agent, namespace=namespace)
         records.put(id, response, agent=agent, namespace=namespace)
     except StorageError as error:
