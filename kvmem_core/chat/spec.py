@@ -91,7 +91,7 @@ class OutputSpec:
     @classmethod
     def parse(cls, options: Options) -> "OutputSpec":
         """Read options from `clean_options`. Raises InvalidRequestError that names the cause."""
-        tools = {tool["function"]["name"]: tool for tool in options.tools or ()}
+        tools = {tool["function"]["name"]: dict(tool) for tool in options.tools or ()}
         mode, names, single = _choice(options.tool_choice)
         if unknown := [name for name in names or () if name not in tools]:
             known = ", ".join(tools) or "none"

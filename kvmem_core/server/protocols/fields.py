@@ -49,7 +49,10 @@ def _as_blocks(content: Any) -> Any:
 Blocks = Annotated[list[Json], BeforeValidator(_as_blocks)]
 
 
-def by_type(value: Json, kinds: Mapping[str, type[Fields]], where: str) -> Any:
+Kinds = dict[str, type[Fields]]  # the class for each `type` of object
+
+
+def by_type(value: Json, kinds: Kinds, where: str) -> Any:
     """Validate an object as the class for its `type`. Any other type is refused by name."""
     kind = value.get("type")
     if not isinstance(kind, str) or kind not in kinds:

@@ -29,7 +29,7 @@ _FIELDS = {
 SETTINGS = {name: setting for setting, names in _FIELDS.items() for name in names.split()}
 
 # The values that ask for nothing, or for what kvmem does anyway.
-_USUALLY_HARMLESS = (False, "", "none", [])
+_USUALLY_HARMLESS: tuple[Any, ...] = (False, "", "none", [])
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "response_format": ({}, {"type": "text"}),
     "text": ({}, {"format": {"type": "text"}}),

@@ -9,7 +9,15 @@ from typing import Any, Literal
 from pydantic import Field
 
 from kvmem_core.chat.prompt.messages import call_entry
-from kvmem_core.server.protocols.fields import Attachment, Blocks, Fields, Json, by_type, text_block
+from kvmem_core.server.protocols.fields import (
+    Attachment,
+    Blocks,
+    Fields,
+    Json,
+    Kinds,
+    by_type,
+    text_block,
+)
 from kvmem_core.server.protocols.messages.tools import read_tool
 from kvmem_core.server.protocols.tools import Toolbox
 
@@ -85,11 +93,11 @@ class _ToolResult(Fields):
     is_error: bool = False
 
 
-_TEXT: dict[str, type[Fields]] = {"text": _Text}
-_IN_DOCUMENT = _TEXT | {"image": Attachment}
-_CONTENT = _IN_DOCUMENT | {"document": _Document, "search_result": _SearchResult}
-_IN_RESULT = _CONTENT | {"tool_reference": _ToolReference}
-_FROM = {
+_TEXT: Kinds = {"text": _Text}
+_IN_DOCUMENT: Kinds = _TEXT | {"image": Attachment}
+_CONTENT: Kinds = _IN_DOCUMENT | {"document": _Document, "search_result": _SearchResult}
+_IN_RESULT: Kinds = _CONTENT | {"tool_reference": _ToolReference}
+_FROM: dict[str, Kinds] = {
     "system": _CONTENT | {"tool_addition": _ToolChange, "tool_removal": _ToolChange},
     "user": _CONTENT | {"tool_result": _ToolResult},
     "assistant": _TEXT
@@ -155,7 +163,7 @@ class _Content:
                 content = [part for place, block in run for part in self._parts(block, place)]
                 yield {"role": message.role, "content": content}
 
-    def of(self, blocks: list[Json], kinds: dict[str, type[Fields]], where: str) -> list[Json]:
+    def of(self, blocks: list[Json], kinds: Kinds, where: str) -> list[Json]:
         validated = _validated(blocks, kinds, where)
         return [part for place, block in validated for part in self._parts(block, place)]
 
@@ -203,9 +211,7 @@ def _texts(*texts: str) -> list[Json]:
     return [text_block(text) for text in texts if text]
 
 
-def _validated(
-    blocks: list[Json], kinds: dict[str, type[Fields]], where: str
-) -> Iterator[tuple[str, Any]]:
+def _validated(blocks: list[Json], kinds: Kinds, where: str) -> Iterator[tuple[str, Any]]:
     for at, block in enumerate(blocks):
         place = f"{where}[{at}]"
         yield place, by_type(block, kinds, place)

@@ -7,7 +7,15 @@ from pydantic import AliasChoices, Field
 
 from kvmem_core.chat.prompt.messages import call_entry
 from kvmem_core.server.http.failures import unsupported
-from kvmem_core.server.protocols.fields import Attachment, Blocks, Fields, Json, by_type, text_block
+from kvmem_core.server.protocols.fields import (
+    Attachment,
+    Blocks,
+    Fields,
+    Json,
+    Kinds,
+    by_type,
+    text_block,
+)
 from kvmem_core.server.protocols.responses.tools import BUILT_IN, read_tools
 from kvmem_core.server.protocols.tools import Toolbox, full_name
 
@@ -120,11 +128,11 @@ class _FoundTools(_AddedTools):
     call_id: str = ""
 
 
-_TEXTS: dict[str, type[Fields]] = dict.fromkeys(
+_TEXTS: Kinds = dict.fromkeys(
     ("input_text", "output_text", "refusal", "text", "reasoning_text", "summary_text"), _Text
 )
-_INPUTS = _TEXTS | dict.fromkeys(("input_image", "input_file", "input_audio"), Attachment)
-_ITEMS: dict[str, type[Fields]] = {
+_INPUTS: Kinds = _TEXTS | dict.fromkeys(("input_image", "input_file", "input_audio"), Attachment)
+_ITEMS: Kinds = {
     "message": _Message,
     "reasoning": _Reasoning,
     "compaction": _Compaction,
