@@ -6,14 +6,14 @@ import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictStr
+from pydantic import AfterValidator, Field, StrictBool, StrictStr
 
 from kvmem_core import limits
 from kvmem_core.chat.schema.normal import Schema
 from kvmem_core.chat.values import Copier, Json, describe, dumps
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.options import Options
-from kvmem_core.validation import must_be, validate
+from kvmem_core.validation import Model, must_be, validate
 
 _ANY_OBJECT = {"type": "object"}
 _CACHED_SCHEMA_CHARS = 20_000
@@ -35,13 +35,13 @@ def _of_an_object(schema: Json) -> Json:
     return schema
 
 
-class _Function(BaseModel):
+class _Function(Model):
     name: Annotated[StrictStr, AfterValidator(_tool_name)]
     description: StrictStr | None = None
     parameters: Annotated[Json, AfterValidator(_of_an_object)] | None = None
 
 
-class _Tool(BaseModel):
+class _Tool(Model):
     type: Literal["function"] = "function"
     function: Annotated[_Function, Field(validate_default=True)] = None  # type: ignore[assignment]
     # For the protocols. A tool that is not listed is defined later, in a message.
@@ -50,16 +50,16 @@ class _Tool(BaseModel):
     enforced: Json | None = None
 
 
-class _Allowed(BaseModel):
+class _Allowed(Model):
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[_Tool], Field(max_length=limits.MAX_TOOLS)]
 
 
-class _AllowedChoice(BaseModel):
+class _AllowedChoice(Model):
     allowed_tools: _Allowed
 
 
-class _NamedChoice(BaseModel):
+class _NamedChoice(Model):
     function: _Function
 
 
@@ -69,12 +69,12 @@ _Mode = Annotated[
 ]
 
 
-class _Format(BaseModel):
+class _Format(Model):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Any = None
 
 
-class _JsonSchema(BaseModel):
+class _JsonSchema(Model):
     body: Json = Field(alias="schema")
 
 

@@ -37,24 +37,24 @@ T = TypeVar("T")
 class Route:
     """How much of the fast path a model can take. The probe decides."""
 
-    paged_decode: bool = True  # else sequences decode one at a time, over dense caches
-    paged_prefill: bool = True
-    mixed: bool = True  # decodes and chunks share a pass, each token a row of its own
-    latent: bool = False  # the caches are read as absorbed attention
-    shortcuts: bool = False  # the backend's switch is on
+    paged_decode: bool = True  # if not, sequences decode one at a time, over dense caches
+    paged_prefill: bool = True  # if not, a prefill chunk attends over a dense cache
+    mixed: bool = True  # decodes and chunks share a pass, in which each token is a row
+    latent: bool = False  # the caches are read as absorbed latent attention
+    shortcuts: bool = False  # the backend's kernels also replace operations other than attention
     replays: bool = False  # short passes run from a recording
 
 
 @dataclass(frozen=True)
 class Part:
-    """One sequence's share of a step. Logits come back for its last `logits` tokens."""
+    """The tokens that one sequence feeds in a step: a decode, a draft or a prefill chunk."""
 
     tokens: Tokens
-    start: int
-    spans: Sequence[Span]  # one for each group
-    state: int | None
-    logits: int
-    guesses: int = 0  # of its last tokens, which may prove wrong
+    start: int  # the position of the first token
+    spans: Sequence[Span]  # where its keys and values go, for each group of layers
+    state: int | None  # the slot of its recurrent state
+    logits: int  # how many of its last tokens need logits
+    guesses: int = 0  # how many of its last tokens are drafted, and so may be rejected
 
 
 @dataclass
@@ -64,37 +64,43 @@ class Output:
     storage: States
     logits: Array | None = None
     pending: list[Array] = field(default_factory=list)
-    # For each slot, its recurrent state by the number of right guesses. Some may be missing.
+    # Each slot's new recurrent state, by the number of accepted draft tokens. Some may be missing.
     states: dict[int, dict[int, State]] = field(default_factory=dict)
 
     def keep(self) -> None:
-        """Commit the recurrent states that rest on no guess."""
+        """Commit the recurrent states that depend on no draft token."""
         for slot in self.states:
             self.keep_guesses(slot, 0)
 
-    def keep_guesses(self, slot: int, right: int) -> None:
-        """Commit the state after a sequence's first `right` guesses, if there is one."""
-        if right in self.states[slot]:
-            self.storage.keep(slot, self.states[slot][right])
+    def keep_guesses(self, slot: int, accepted: int) -> None:
+        """Commit a sequence's state after this many draft tokens, if the pass kept one."""
+        if accepted in self.states[slot]:
+            self.storage.keep(slot, self.states[slot][accepted])
 
 
 class Network:
     """A model with page pools and recurrent states: the forward pass of one engine."""
 
     def __init__(self, weights: Weights, layers: LayerMap, route: Route, backend: Backend) -> None:
-        self._weights, self._layers, self.route, self.spec = weights, layers, route, layers.spec
+        self._weights = weights
+        self._layers = layers
+        self.route = route
+        self.backend = backend
+        self.spec = layers.spec
+        self.starts_early = backend.starts_early
         self.kernels = [backend.kernels(group) for group in self.spec.groups]
+        # Whether recurrent layers run our kernels, which take sequences of unequal lengths.
         self._ragged = route.mixed and bool(self.spec.state)
         make_states = backend.states if self._ragged and route.shortcuts else ArrayStates
         self.states: States = make_states(self.spec.state)
-        self.backend, self.starts_early = backend, backend.starts_early
-        recorded = [*self.kernels, *[self.states] * self._ragged]
+        recorded = [*self.kernels, self.states] if self._ragged else [*self.kernels]
         self.replayer = backend.replayer(recorded) if route.replays else None
         self._refusals: set[str] = set()  # each is logged once
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
-        output, logits = Output(self.states), []
+        output = Output(self.states)
+        logits = []
         for batch in self._batches(parts):
             if output.pending and not self.backend.overlaps_passes:
                 mx.eval(output.pending)
@@ -108,10 +114,16 @@ class Network:
         return output
 
     def follow(self, before: Output, tokens: Array, parts: Sequence[Part]) -> Output:
-        """Build the decode after `before` while that runs. `tokens` stand in for the parts'."""
-        output, states = Output(self.states), {slot: s[0] for slot, s in before.states.items()}
-        output.logits = self._pass(parts, tokens, states, output, early=False)  # the device is busy
-        output.pending += [] if isinstance(output.logits, DeviceLogits) else [output.logits]
+        """Build the next decode while `before` still runs.
+
+        `tokens` are the ones that it will sample, which the host has not read yet.
+        """
+        output = Output(self.states)
+        states = {slot: by_accepted[0] for slot, by_accepted in before.states.items()}
+        # The device is busy, so starting this pass early would gain nothing.
+        output.logits = self._pass(parts, tokens, states, output, early=False)
+        if not isinstance(output.logits, DeviceLogits):
+            output.pending.append(output.logits)
         return output
 
     def with_fallback(self, step: Callable[[], T]) -> T:
@@ -123,14 +135,16 @@ class Network:
             if plain_attention is None:
                 raise
             cause = summary(error)
-        route, replayer = self.route, self.replayer
+        route = self.route
+        replayer = self.replayer
         self.route = replace(route, shortcuts=False, replays=False)
         self.replayer = None
         try:
             with plain_attention:
                 result = self._discarding(step)
         finally:
-            self.route, self.replayer = route, replayer
+            self.route = route
+            self.replayer = replayer
         if cause not in self._refusals:
             self._refusals.add(cause)
             log.warning("A step failed in kvmem's kernels, and ran in MLX's slower ones: %s", cause)
@@ -144,6 +158,8 @@ class Network:
             raise
 
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
+        """Group the parts into passes. On a mixed route there is only one."""
+
         def joins(part: Part) -> bool:
             decode = len(part.tokens) == 1 and part.start > 0
             return self.route.mixed or (self.route.paged_decode and decode)
@@ -157,69 +173,102 @@ class Network:
         return batches
 
     def _pass(
-        self, parts: Sequence[Part], tokens: Array, before: Any, output: Output, early: bool
+        self,
+        parts: Sequence[Part],
+        tokens: Array,
+        uncommitted: dict[int, Any],
+        output: Output,
+        early: bool,
     ) -> Array:
-        steps: list[Any] = [
-            k.begin([p.spans[g] for p in parts]) for g, k in enumerate(self.kernels)
+        """Build one pass. `uncommitted` are the recurrent states of a step that still runs."""
+        # One for each group of attention layers, and then one for the recurrent layers.
+        passes: list[Any] = [
+            kernels.begin([part.spans[group] for part in parts])
+            for group, kernels in enumerate(self.kernels)
         ]
-        places, rows = list[int](), list[int]()
-        for part in parts:
-            places += range(part.start, part.start + len(part.tokens))
-            rows += range(len(places) - part.logits, len(places))
-        positions = np.array(places, np.int32)
-        spans = [
-            StateSpan(part.state, not part.start, len(part.tokens), part.guesses)
+        state_spans = [
+            StateSpan(part.state, part.start == 0, len(part.tokens), part.guesses)
             for part in parts
             if part.state is not None
         ]
         stock = None
         if self._ragged:
-            steps.append(self.states.begin(spans, before))
-            output.states |= {slot: dict(enumerate(s)) for slot, s in steps[-1].results().items()}
-        elif spans:
-            stock = StockStates(self.states, spans, before)
+            state_pass = self.states.begin(state_spans, uncommitted)
+            passes.append(state_pass)
+            for slot, states in state_pass.results().items():
+                output.states[slot] = dict(enumerate(states))
+        elif state_spans:
+            stock = StockStates(self.states, state_spans, uncommitted)
+
+        positions, rows = _positions_and_rows(parts)
         if self.replayer:
-            logits = self.replayer.replay(self._run, tokens, positions, steps, rows)
+            logits = self.replayer.replay(self._run, tokens, positions, passes, rows)
             if logits is not None:
                 return logits
-        # A decode's position is an array, or MLX would make one for each use of the number.
-        # Latent attention is absorbed only where each token is a row of its own.
-        whole = len(tokens) > 1 and not (self.route.latent and self.route.mixed)
-        if len(parts) == 1 and (whole or not self.route.paged_decode):
-            inputs, offset = mx.array(tokens[None]), parts[0].start
+        if self._is_one_row(parts):
+            inputs = mx.array(tokens[None])
+            offset: Any = parts[0].start
         else:
-            inputs, offset = mx.array(tokens[:, None]), mx.array(positions)
-        logits = self._run(
-            inputs, offset, steps, rows if len(rows) < len(places) else None, early, stock
-        )
-        output.pending += [array for step in steps for array in step.pending()]
+            inputs = mx.array(tokens[:, None])
+            offset = mx.array(positions)
+        wanted = rows if len(rows) < len(positions) else None
+        logits = self._run(inputs, offset, passes, wanted, early, stock)
+        output.pending += [array for each in passes for array in each.pending()]
         if stock:
             output.states |= stock.results()
             output.pending += stock.arrays()
         return logits
 
+    def _is_one_row(self, parts: Sequence[Part]) -> bool:
+        """Whether the model sees one sequence with an offset, or else each token as a row."""
+        if len(parts) > 1:
+            return False
+        if not self.route.paged_decode:
+            return True
+        if self.route.latent and self.route.mixed:
+            return False  # mlx-lm absorbs latent attention only for rows of one token
+        # A decode is faster with its position in an array, which MLX would make for each use.
+        return len(parts[0].tokens) > 1
+
     def _run(
         self,
         inputs: Array,
         offset: Any,
-        steps: Sequence[Any],
+        passes: Sequence[Any],
         rows: list[int] | None = None,
         early: bool = False,
         stock: StockStates | None = None,
     ) -> Array:
+        """Call the model with a cache of ours for each layer, and return the logits of `rows`."""
         paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
-        kind, pacer = PagedCache if paged else DenseCache, Pacer(math.prod(inputs.shape), early)
-        ragged = Recurrence(steps[-1], self.spec.state, inputs.shape[0]) if self._ragged else None
+        cache_class = PagedCache if paged else DenseCache
+        pacer = Pacer(math.prod(inputs.shape), early)
+        recurrence = None
+        if self._ragged:
+            recurrence = Recurrence(passes[-1], self.spec.state, inputs.shape[0])
 
         def build(layer: AttentionLayer | RecurrentLayer) -> Any:
             if isinstance(layer, AttentionLayer):
-                step, group = steps[layer.group], self.spec.groups[layer.group]
-                return kind(step, group, layer.layer, offset, pacer, self.backend.takes_rows)
-            if ragged:
-                return RaggedCache(ragged, layer.fields)
+                spec = self.spec.groups[layer.group]
+                takes_rows = self.backend.takes_rows
+                return cache_class(
+                    passes[layer.group], spec, layer.layer, offset, pacer, takes_rows
+                )
+            if recurrence:
+                return RaggedCache(recurrence, layer.fields)
             return stock.cache(layer) if stock else ArraysCache(len(layer.fields))
 
         logits = self._weights(inputs, self._layers.caches(build), self.route.shortcuts, rows)
-        if ragged and ragged.left:
+        if recurrence and recurrence.unclaimed:
             raise TypeError("the model updates a recurrent state by code of its own")
         return logits.reshape(-1, logits.shape[-1])
+
+
+def _positions_and_rows(parts: Sequence[Part]) -> tuple[np.ndarray, list[int]]:
+    """Return each token's position, and the indices of the tokens that need logits."""
+    positions: list[int] = []
+    rows: list[int] = []
+    for part in parts:
+        positions += range(part.start, part.start + len(part.tokens))
+        rows += range(len(positions) - part.logits, len(positions))
+    return np.array(positions, np.int32), rows

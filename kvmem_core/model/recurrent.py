@@ -1,8 +1,9 @@
 """Where mlx-lm's recurrent layers meet our states.
 
-A layer keeps its own code, and sees each token as a sequence of its own. Its cache gives an empty
-past to the convolution and a handle to the scan. Stand-ins for those two then run the kernels,
-which know the sequence of each token. A layer that does more with its state fails the probe.
+A layer runs its own code, with each token as a sequence of its own. Its cache hands it an empty
+past for the convolution, and a handle in the place of the scan's state. We replace the convolution
+and the scan with our kernels, which know the sequence that each token belongs to. A layer that
+does anything else with its state fails the probe, and gets mlx-lm's caches.
 """
 
 import contextvars
@@ -25,22 +26,27 @@ class Recurrence:
     """One pass's kernels, and the fields that the model has yet to advance."""
 
     def __init__(self, step: StatePass, fields: Sequence[Field], batch: int) -> None:
-        self.step, self.fields, self.batch = step, fields, batch
-        self.left = set(range(len(fields)))
+        self.step = step
+        self.fields = fields
+        self.batch = batch
+        self.unclaimed = set(range(len(fields)))
 
 
 class _Handle(NamedTuple):
+    """Stands in for one array of a layer's state."""
+
     recurrence: Recurrence
     field: int
 
     def claim(self, shape: tuple[int, ...]) -> StatePass:
+        """Note that a kernel is about to advance this array, and return the kernels."""
         if self.recurrence.fields[self.field].shape != shape:
             raise TypeError("a recurrent layer's state does not fit its inputs")
-        self.recurrence.left.remove(self.field)
+        self.recurrence.unclaimed.remove(self.field)
         return self.recurrence.step
 
 
-# A convolution is not told of the cache. It belongs to the state that its layer has just read.
+# A convolution is given no cache, so it takes the state that its layer has just read.
 _last_read: contextvars.ContextVar[_Handle | None] = contextvars.ContextVar("state", default=None)
 
 
@@ -50,12 +56,15 @@ class RaggedCache:
     lengths = left_padding = None
 
     def __init__(self, recurrence: Recurrence, fields: Sequence[int | None]) -> None:
-        self._recurrence, self._fields = recurrence, fields
+        self._recurrence = recurrence
+        self._fields = fields
 
     def __getitem__(self, index: int) -> Any:
-        if (place := self._fields[index]) is None:
+        field_index = self._fields[index]
+        if field_index is None:
             return None
-        handle, field = _Handle(self._recurrence, place), self._recurrence.fields[place]
+        handle = _Handle(self._recurrence, field_index)
+        field = self._recurrence.fields[field_index]
         if not is_convolution(field):
             return handle
         _last_read.set(handle)
@@ -75,8 +84,11 @@ def forget_read() -> None:
 
 
 class _Convolution(dict[str, Any]):
+    """Mixed into a depthwise `Conv1d`."""
+
     def __call__(self, x: Array) -> Array:
-        if not (handle := _last_read.get()):
+        handle = _last_read.get()
+        if handle is None:
             return super().__call__(x)  # type: ignore[misc]
         forget_read()
         channels, taps, _ = self["weight"].shape
@@ -99,6 +111,8 @@ def _scan(handle: _Handle, rule: Rule, *inputs: Array) -> tuple[Array, _Handle]:
 
 
 def _or_stock(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function that runs ours when the state is a handle, and mlx-lm's otherwise."""
+
     def update(*args: Any, **options: Any) -> Any:
         ragged = any(isinstance(value, _Handle) for value in (*args, options.get("state")))
         return (ours if ragged else stock)(*args, **options)
@@ -106,7 +120,7 @@ def _or_stock(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[.
     return update
 
 
-# Their names are mlx-lm's, since models may pass any of them as a keyword.
+# The parameters have mlx-lm's names, since models may pass any of them as a keyword.
 def _delta(
     q: Array, k: Array, v: Array, a: Array, b: Array, A_log: Array, dt_bias: Array,
     state: _Handle, mask: None = None, *, use_kernel: bool = True,
@@ -134,8 +148,9 @@ def attach(module: Any) -> None:
     """Put the stand-ins into one module. With stock caches it computes what it did before."""
     rebind(module, **_UPDATES)
     if isinstance(module, nn.Conv1d) and not isinstance(module, _Convolution):
-        settings = module.stride, module.padding, module.dilation, module.groups
-        if settings == (1, 0, 1, len(module.weight)) and module.weight.shape[2] == 1:
+        channels, _, inputs_per_group = module.weight.shape
+        depthwise = module.groups == channels and inputs_per_group == 1
+        if depthwise and (module.stride, module.padding, module.dilation) == (1, 0, 1):
             mix_in(module, _Convolution)
 
 
@@ -143,27 +158,34 @@ class StockStates:
     """mlx-lm's own caches for a pass, for recurrent layers that our kernels do not cover."""
 
     def __init__(
-        self, storage: Any, spans: Sequence[StateSpan], before: dict[int, StateRow]
+        self, storage: Any, spans: Sequence[StateSpan], uncommitted: dict[int, StateRow]
     ) -> None:
-        self._spans, self._fields, self._caches = spans, storage.fields, list[ArraysCache]()
-        held = [before.get(s.slot) or storage.slots[s.slot] for s in spans if not s.fresh]
-        self._arrays = gather(held) if held else None
+        self._spans = spans
+        self._fields = storage.fields
+        self._caches: list[ArraysCache] = []
+        slots = [span.slot for span in spans if not span.fresh]
+        rows = [uncommitted.get(slot) or storage.slots[slot] for slot in slots]
+        self._arrays = gather(rows) if rows else None
 
     def cache(self, layer: RecurrentLayer) -> ArraysCache:
-        self._caches.append(cache := ArraysCache(len(layer.fields)))
+        """Make one layer's cache, filled with the states of this pass's sequences."""
+        cache = ArraysCache(len(layer.fields))
         if self._arrays:
             cache.cache = [None if at is None else self._arrays[at] for at in layer.fields]
+        self._caches.append(cache)
         return cache
 
     def arrays(self) -> list[mx.array]:
         """Return what the model left in the caches."""
         arrays = [array for cache in self._caches for array in cache.cache if array is not None]
-        expected = [((len(self._spans), *f.shape), f.dtype) for f in self._fields]
+        expected = [((len(self._spans), *field.shape), field.dtype) for field in self._fields]
         if [(array.shape, dtype_name(array)) for array in arrays] != expected:
             raise TypeError("the model's recurrent state changes its shape or dtype")
         return arrays
 
     def results(self) -> dict[int, dict[int, StateRow]]:
-        """Return each slot's only new state, under the number of guesses that it rests on."""
+        """Return `Output.states`. mlx-lm keeps only the state after a sequence's last token."""
         arrays = self.arrays()
-        return {s.slot: {s.guesses: StateRow(arrays, row)} for row, s in enumerate(self._spans)}
+        return {
+            span.slot: {span.guesses: StateRow(arrays, row)} for row, span in enumerate(self._spans)
+        }

@@ -21,7 +21,8 @@ class Sampler:
 
     def __init__(self, options: Options, prompt: Sequence[int] | np.ndarray = ()) -> None:
         self.options = options
-        self._prompt = np.unique(np.asarray(prompt if options.repetition_penalty != 1 else (), int))
+        penalised_prompt = prompt if options.repetition_penalty != 1 else ()
+        self._prompt = np.unique(np.asarray(penalised_prompt, int))
         self.greedy = options.temperature < _GREEDY_BELOW
         self.filters = not self.greedy and bool(options.top_k or options.top_p < 1)
         self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
@@ -32,34 +33,46 @@ class Sampler:
         self._keys: collections.deque[np.ndarray] = collections.deque()
         # Rows that stay on the device: building and uploading them would slow every step.
         self._factors: Array | None = None
-        self._bias: tuple[np.ndarray | None, Array] | None = None  # and the mask that it holds
+        self._bias: Array | None = None
+        self._bias_mask: np.ndarray | None = None  # the mask that `_bias` includes
 
     def key(self, ahead: int = 0) -> np.ndarray:
-        """Return MLX's random key for the next token, or a later one. Asking never changes it."""
+        """Return MLX's random key for the next token, or a later one. It is the same each time."""
         while len(self._keys) <= ahead:
             self._keys.append(self.random.integers(2**32, size=2, dtype=np.uint32))
         return self._keys[ahead]
 
     def choice(self, row: int, ahead: int, mask: np.ndarray | None) -> Choice:
         """Describe a draw, for a backend that makes it itself."""
-        o, edits = self.options, None
-        if self.penalises or o.logit_bias:
-            given = o.logit_bias or {}
-            said = np.fromiter(self.counts if self.penalises else (), int)
-            seen = np.union1d(self._prompt, said)
-            tokens = np.union1d(seen, np.fromiter(given, int))
-            edits = np.zeros((len(tokens), 3), np.float32)
-            edits[:, 0], edits[:, 1] = (
-                tokens,
-                np.where(np.isin(tokens, seen), o.repetition_penalty, 1),
-            )
-            counts = np.fromiter(self.counts.values(), int, len(said))
-            edits[tokens.searchsorted(said), 2] = -o.presence_penalty - o.frequency_penalty * counts
-            edits[tokens.searchsorted(list(given)), 2] += list(given.values())
-        temperature = 0 if self.greedy else o.temperature
+        options = self.options
         return Choice(
-            row, temperature, o.top_k or 0, o.top_p, o.min_p, self.key(ahead), mask, edits
+            row,
+            0 if self.greedy else options.temperature,
+            options.top_k or 0,
+            options.top_p,
+            options.min_p,
+            self.key(ahead),
+            mask,
+            self._edits() if self.penalises or options.logit_bias else None,
         )
+
+    def _edits(self) -> np.ndarray:
+        """Return a row for each token whose logit changes: its id, its factor and its bias."""
+        options = self.options
+        biases = options.logit_bias or {}
+        generated = np.fromiter(self.counts if self.penalises else (), int)
+        counts = np.fromiter(self.counts.values(), int, len(generated))
+        seen = np.union1d(self._prompt, generated)
+        tokens = np.union1d(seen, np.fromiter(biases, int))
+        edits = np.zeros((len(tokens), 3), np.float32)
+        edits[:, 0] = tokens
+        edits[:, 1] = np.where(np.isin(tokens, seen), options.repetition_penalty, 1)
+        edits[tokens.searchsorted(generated), 2] = self._additive_penalties(counts)
+        edits[tokens.searchsorted(list(biases)), 2] += list(biases.values())
+        return edits
+
+    def _additive_penalties(self, counts: np.ndarray) -> np.ndarray:
+        return -self.options.presence_penalty - self.options.frequency_penalty * counts
 
     def note(self, token: int) -> None:
         """Record a sampled token."""
@@ -71,20 +84,23 @@ class Sampler:
 
     def bias(self, xp: Any, mask: np.ndarray | None, size: int) -> Array | None:
         """What to add to the logits: `logit_bias`, the two additive penalties, and the mask."""
-        presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
-        penalised, given = bool((presence or frequency) and self.counts), self.options.logit_bias
-        if mask is None and not penalised and not given:
+        options = self.options
+        biases = options.logit_bias
+        penalised = bool(self.counts and (options.presence_penalty or options.frequency_penalty))
+        if mask is None and not penalised and not biases:
             return None
-        if self._bias and self._bias[0] is mask and not penalised:
-            return self._bias[1]
+        if self._bias is not None and self._bias_mask is mask and not penalised:
+            return self._bias
         bias = np.zeros(size, np.float32)
         if penalised:
-            bias[list(self.counts)] = -presence - frequency * np.array(list(self.counts.values()))
-        if given:
-            bias[list(given)] += list(given.values())
+            counts = np.array(list(self.counts.values()))
+            bias[list(self.counts)] = self._additive_penalties(counts)
+        if biases:
+            bias[list(biases)] += list(biases.values())
         row = xp.array(bias if mask is None else np.where(mask, bias, np.float32(-np.inf)))
-        if mask is None or not mask.flags.writeable:
-            self._bias = mask, row
+        if mask is None or not mask.flags.writeable:  # a read-only mask comes again and again
+            self._bias = row
+            self._bias_mask = mask
         return row
 
     def repetition(self, xp: Any, size: int) -> Array:
@@ -105,22 +121,22 @@ class Sample(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row of logits to sample, for the token that is `ahead` places after the sampler's next."""
+    """A row of logits to sample from."""
 
-    place: int
+    place: int  # its index in the step's logits
     sampler: Sampler
     mask: np.ndarray | None = None
-    ahead: int = 0
+    ahead: int = 0  # the draft tokens between the last accepted token and this one
 
 
 class Draw:
-    """A token for some rows of logits. On a GPU it is lazy, and may be dropped without a trace."""
+    """One sampled token for each of some rows. No sampler changes until `take` is called."""
 
     def __init__(self, logits: Array, rows: Sequence[Row]) -> None:
         self.rows = rows
         self.pending: list[Array] = []
         if isinstance(logits, DeviceLogits):
-            self.inputs = logits  # the device keeps the tokens
+            self.inputs = logits  # the next step reads its tokens on the device
             self._raw: Any = [
                 None if row.sampler.options.top_logprobs is None else logits[row.place]
                 for row in rows
@@ -134,12 +150,13 @@ class Draw:
             scores = scores[xp.array([row.place for row in rows])]
         self._raw = scores
         with np.errstate(invalid="ignore", over="ignore"):
+            # Finite unless a logit is NaN or +inf. Models may use -inf to bar a token.
             total = xp.sum(xp.maximum(scores, -1e30) * 1e-6, axis=-1)
             scores = _adjusted(xp, scores, rows)
             if not all(row.sampler.greedy for row in rows):
                 scores = _perturbed(xp, scores, rows)
             tokens = xp.argmax(scores, axis=-1)
-        # For the next step. It is a copy, since MLX moves an array that the host reads.
+        # The next step's tokens. They are a copy, since MLX moves an array that the host reads.
         self.inputs = tokens.astype(xp.int32)
         self.pending = [] if xp is np else [tokens, self.inputs, total]
         self._wait = lambda: list(
@@ -148,7 +165,7 @@ class Draw:
 
     @staticmethod
     def runs_ahead(logits: Array) -> bool:
-        """Whether to draw for drafts at once. On a CPU, each draw costs as much as any other."""
+        """Whether to sample all of a draft's rows at once. On a CPU that would save nothing."""
         return isinstance(logits, DeviceLogits) or device.array_library() is mx
 
     def wait(self) -> "Draw":
@@ -158,13 +175,13 @@ class Draw:
 
     def take(self, index: int) -> Sample:
         """Give one row's token to its sampler, and return it."""
-        sampler, (token, finite) = self.rows[index].sampler, self._drawn[index]
+        token, finite = self._drawn[index]
+        sampler = self.rows[index].sampler
         sampler.note(token)
         top = sampler.options.top_logprobs
-        wanted = top is not None and finite
-        return Sample(
-            token, finite, _logprob(self._raw[index], token, top or 0) if wanted else None
-        )
+        if top is None or not finite:
+            return Sample(token, finite, None)
+        return Sample(token, finite, _logprob(self._raw[index], token, top))
 
 
 def _adjusted(xp: Any, scores: Array, rows: Sequence[Row]) -> Array:
@@ -180,37 +197,50 @@ def _adjusted(xp: Any, scores: Array, rows: Sequence[Row]) -> Array:
 
 
 def _perturbed(xp: Any, scores: Array, rows: Sequence[Row]) -> Array:
-    """Return scores whose maximum is a sample. With Gumbel noise, rounding tips only ties."""
+    """Add Gumbel noise, so that each row's maximum is a sample from its distribution.
+
+    Unlike a search of the cumulative sum, this lets rounding change the token only in a near tie.
+    """
     samplers = [row.sampler for row in rows]
-
-    def column(values: list[Any], dtype: type = np.float32) -> Array:
-        return xp.array(np.array(values, dtype)[:, None])
-
-    options, size = [sampler.options for sampler in samplers], scores.shape[-1]
-    scores = scores / column([1 if s.greedy else s.options.temperature for s in samplers])
+    size = scores.shape[-1]
+    scores = scores / _column(xp, [1 if s.greedy else s.options.temperature for s in samplers])
     scores = scores - xp.max(scores, axis=-1, keepdims=True)
-    floor = column([math.log(o.min_p) if o.min_p else -math.inf for o in options])
+    min_ps = [sampler.options.min_p for sampler in samplers]
+    floor = _column(xp, [math.log(min_p) if min_p else -math.inf for min_p in min_ps])
     if any(sampler.filters for sampler in samplers):
-        # With top-k, only the best k need sorting.
-        most = max(min(s.options.top_k or size, size) for s in samplers if s.filters)
-        best = -scores if most == size else xp.partition(-scores, most, axis=-1)[:, :most]
-        ranked = -xp.sort(best, axis=-1)
-        top_k = column([min(o.top_k or most, most) for o in options], np.int32)
-        mass = xp.cumsum(xp.exp(ranked) * (xp.arange(most) < top_k), axis=-1)
-        top_p = column([o.top_p if o.top_p < 1 else 2 for o in options])
-        inside = xp.sum(mass < top_p * mass[:, -1:], axis=-1, keepdims=True)
-        last = xp.take_along_axis(ranked, xp.minimum(inside, top_k - 1), axis=-1)
-        floor = xp.where(
-            column([s.filters for s in samplers], bool), xp.maximum(floor, last), floor
-        )
+        filters = _column(xp, [sampler.filters for sampler in samplers], bool)
+        floor = xp.where(filters, xp.maximum(floor, _lowest_kept(xp, scores, samplers)), floor)
     if xp is np:
-        uniform = np.stack([s.random.random(size, np.float32) for s in samplers])
+        uniform = np.stack([sampler.random.random(size, np.float32) for sampler in samplers])
     else:
         keys = mx.array(np.stack([row.sampler.key(row.ahead) for row in rows]))
         uniform = mx.vmap(lambda key: mx.random.uniform(shape=(size,), key=key))(keys)
     noise = -xp.log(-xp.log(xp.maximum(uniform, 1e-20)))
-    noise = noise * column([not sampler.greedy for sampler in samplers])
+    noise = noise * _column(xp, [0 if sampler.greedy else 1 for sampler in samplers])
     return xp.where(scores >= floor, scores + noise, -math.inf)
+
+
+def _lowest_kept(xp: Any, scores: Array, samplers: list[Sampler]) -> Array:
+    """Return each row's lowest score that passes its `top_k` and then its `top_p`."""
+    size = scores.shape[-1]
+    options = [sampler.options for sampler in samplers]
+    # With top-k, only the best k need sorting.
+    largest_k = max(min(s.options.top_k or size, size) for s in samplers if s.filters)
+    negated = -scores
+    if largest_k < size:
+        negated = xp.partition(negated, largest_k, axis=-1)[:, :largest_k]
+    ranked = -xp.sort(negated, axis=-1)
+    top_k = _column(xp, [min(each.top_k or size, largest_k) for each in options], np.int32)
+    mass = xp.cumsum(xp.exp(ranked) * (xp.arange(largest_k) < top_k), axis=-1)
+    # A top_p of 1 becomes 2, so that rounding in the sum drops no token.
+    top_p = _column(xp, [each.top_p if each.top_p < 1 else 2 for each in options])
+    last_rank = xp.sum(mass < top_p * mass[:, -1:], axis=-1, keepdims=True)
+    return xp.take_along_axis(ranked, xp.minimum(last_rank, top_k - 1), axis=-1)
+
+
+def _column(xp: Any, values: list[Any], dtype: type = np.float32) -> Array:
+    """One value for each row, in a shape that broadcasts over the vocabulary."""
+    return xp.array(np.array(values, dtype)[:, None])
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

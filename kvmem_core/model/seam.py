@@ -26,9 +26,10 @@ class _WindowMask:
 
 @dataclass(frozen=True)
 class _RotaryKeys:
-    """Stands in for the rotary keys. Absorbed attention scores them, and passes that as the mask.
+    """Stands in for the rotary keys of absorbed latent attention.
 
-    As an identity matrix they turn that mask into the scaled rotary queries, which we need.
+    The model multiplies its scaled rotary queries by these keys, and gives `attention` the product
+    as its mask. Our kernels need the queries themselves, so these keys act as an identity matrix.
     """
 
     like: Array
@@ -54,14 +55,16 @@ def attention(
     mask: Any,
     sinks: Array | None = None,
 ) -> Array:
-    # Layers that share another's keys pass no cache, so the keys decide.
+    """Run our kernels if the keys are a paged cache, and mlx-lm's function if they are arrays."""
+    # `cache` cannot tell which: a layer that shares another's keys passes none.
     if not isinstance(keys, PagedCache):
         return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
     spec = keys.spec
     if values is not keys:
         raise TypeError("the model changes its values after caching them")
     if spec.latent:
-        queries, scale = _joined(queries * scale, mask), 1.0
+        queries = _joined(queries * scale, mask)  # see `_RotaryKeys`
+        scale = 1.0
     elif mask is not None and not (isinstance(mask, _WindowMask) and mask.window == spec.window):
         raise TypeError("the model makes its own attention mask")
     batch, heads, length, _ = queries.shape
@@ -81,10 +84,10 @@ class PagedCache:
     layer: int
     offset: Any  # each row's position: a vector where the rows are different sequences
     pacer: Pacer
-    takes_rows: bool
+    takes_rows: bool  # the kernels take a decode's arrays in the model's own shape
 
     def by_token(self, x: Array) -> Array:
-        """Lay the model's `[batch, heads, length, dim]` out for the pass."""
+        """Turn the model's `[batch, heads, length, dim]` into `[tokens, heads, dim]`."""
         batch, heads, length, dim = x.shape
         if length > 1:
             return x.transpose(0, 2, 1, 3).reshape(batch * length, heads, dim)
@@ -107,7 +110,7 @@ class PagedCache:
 
 
 class DenseCache(PagedCache):
-    """Returns real arrays, for one sequence at a time. It dequantizes only the layer in hand."""
+    """Returns real arrays, for one sequence at a time. Only one layer is dequantized at once."""
 
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
@@ -129,6 +132,6 @@ class DenseCache(PagedCache):
     def keys_and_values(self) -> tuple[Any, Any]:
         keys, values = self.step.fetch(self.layer, 0)
         self.pacer.reached(keys)
-        if values is None:
+        if values is None:  # a latent page holds the compressed vector, and then its rotary part
             keys, values = mx.split(keys, [self.spec.value_dim], axis=-1)
         return keys[None].astype(self._dtype), values[None].astype(self._dtype)

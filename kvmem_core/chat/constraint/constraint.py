@@ -106,7 +106,7 @@ class Constraint:
         """Advance by a sampled token."""
         scanner = self._scanner
         before = scanner.phase
-        spans = scanner.feed(token)
+        fragments = scanner.feed(token)
         foreseen, self._foreseen = self._foreseen, {}
         if scanner.ended:
             return
@@ -123,7 +123,9 @@ class Constraint:
             self._foreseen = {path[1:]: m for path, m in foreseen.items() if path[:1] == (token,)}
         elif scanner.phase == "call" and before != "call" and self._compiler:
             # If the token that opened the call also spoilt it, the parser will report the call.
-            begun = self._compiler.tokens("".join(text for kind, text in spans if kind == "call"))
+            begun = self._compiler.tokens(
+                "".join(text for kind, text in fragments if kind == "call")
+            )
             self._matchers = [m for m in _copies(self._compiled.calls) if m.consume(begun)]
         elif before in ("reasoning", "text") and scanner.phase != before:
             self._matchers = _copies(self._compiled.after_reasoning)

@@ -9,12 +9,12 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, StrictStr, model_validator
+from pydantic import BeforeValidator, Field, StrictStr, model_validator
 
 from kvmem_core import limits
 from kvmem_core.chat.values import Copier, Json, describe, dumps, too_long
 from kvmem_core.errors import InvalidRequestError
-from kvmem_core.validation import must_be, validate
+from kvmem_core.validation import Model, must_be, validate
 
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_BLOCKS = ("reasoning", "thinking", "redacted_thinking")
@@ -28,7 +28,7 @@ ATTACHMENTS = {
 _NOTE = "[A {} was left out here, because you can read only text.]"
 
 
-class _Image(BaseModel):
+class _Image(Model):
     url: StrictStr
 
 
@@ -36,7 +36,7 @@ def _as_image(image: Any) -> Any:
     return {"url": image} if isinstance(image, str) else image
 
 
-class _Block(BaseModel):
+class _Block(Model):
     type: StrictStr
     text: StrictStr | None = None
     refusal: StrictStr | None = None
@@ -61,19 +61,19 @@ def _as_blocks(content: Any) -> list[Any]:
     return [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]
 
 
-class _Function(BaseModel):
+class _Function(Model):
     name: StrictStr
     arguments: Annotated[StrictStr | Mapping[Any, Any] | None, must_be("an object or text")] = None
 
 
-class _Call(BaseModel):
+class _Call(Model):
     id: StrictStr | None = None
     function: _Function
 
 
-class _Message(BaseModel):
+class _Message(Model):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Block], BeforeValidator(_as_blocks)] = []
+    content: Annotated[list[_Block], BeforeValidator(_as_blocks)] = Field(default_factory=list)
     name: StrictStr | None = None
     tool_call_id: Any = None
     tool_calls: list[_Call] | None = None

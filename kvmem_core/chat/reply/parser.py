@@ -4,7 +4,7 @@ import json
 
 from kvmem_core.chat.reply.calls import CallParser
 from kvmem_core.chat.reply.expectation import Expectation
-from kvmem_core.chat.reply.scanner import Markers, Scanner, Span
+from kvmem_core.chat.reply.scanner import Fragment, Markers, Scanner
 from kvmem_core.chat.schema.validation import Validator
 from kvmem_core.chat.values import SURROGATE
 from kvmem_core.types import Chunk
@@ -57,8 +57,8 @@ class ReplyParser:
             return None
         self._finished = True
         seen = self._lengths()
-        spans, trailing = self._scanner.flush(cut=not self.done)
-        self._take(spans)
+        fragments, trailing = self._scanner.flush(cut=not self.done)
+        self._take(fragments)
         if prose := self._calls.finish(cut=not self.done):
             self._add_text(("\n" if self.text else "") + prose.strip())
         for call in trailing if self.stop_string is None else ():
@@ -80,8 +80,8 @@ class ReplyParser:
             return "the reply is not whole JSON"
         return self._validator.violation(value, schema) or ""
 
-    def _take(self, spans: list[Span]) -> None:
-        for phase, text in spans:
+    def _take(self, fragments: list[Fragment]) -> None:
+        for phase, text in fragments:
             if self.stop_string is not None:
                 return
             if phase == "text":

@@ -9,7 +9,7 @@ from kvmem_core.chat.reply.reader import RawCall
 from kvmem_core.chat.reply.trailing import TrailingCalls
 from kvmem_core.chat.template.vocabulary import alternation
 
-Span = tuple[Phase, str]
+Fragment = tuple[Phase, str]
 
 _RECIPIENT = re.compile("to=(?:functions\\.)?([^\\s\ud800-\udfff]+)")
 
@@ -35,7 +35,7 @@ class Markers:
 
 
 class Scanner:
-    """Spans are marked text. A call that lacks its outer tag comes out with the tag put back."""
+    """Yields marked text. A call that lacks its outer tag comes out with the tag put back."""
 
     def __init__(self, expectation: Expectation) -> None:
         self.phase: Phase = expectation.phase
@@ -72,7 +72,7 @@ class Scanner:
         pending, _ = self._decoder.getstate()
         return bool(pending)
 
-    def feed(self, token: int) -> list[Span]:
+    def feed(self, token: int) -> list[Fragment]:
         vocabulary = self._markup.vocabulary
         if token in self._markup.end_tokens:
             self.ended = True
@@ -81,46 +81,46 @@ class Scanner:
             self._held += self._decoder.decode(b"", final=True) + symbol
         else:
             self._held += self._decoder.decode(vocabulary.piece(token))
-        spans: list[Span] = []
+        fragments: list[Fragment] = []
         first = self.phase
         while not self.ended:
             phase = self.phase
             text = self._advance()
-            spans += self._spans(phase, text)
+            fragments += self._fragments(phase, text)
             if self.phase == phase and not (text and self._held):
                 break
         self.reasoning_tokens += first == self.phase == "reasoning"
         if self.phase in ("reasoning", "text", "call"):
             self._owes_answer = self.phase == "reasoning"
-        return spans
+        return fragments
 
-    def flush(self, *, cut: bool) -> tuple[list[Span], list[RawCall]]:
-        """Return the spans that were held back, and the calls that end the prose or reasoning.
+    def flush(self, *, cut: bool) -> tuple[list[Fragment], list[RawCall]]:
+        """Return the fragments that were held back, and the calls that end the prose or reasoning.
 
         A character that was cut in half is dropped.
         """
         held, self._held = self._held, ""
-        spans: list[Span] = []
+        fragments: list[Fragment] = []
         if self.phase != "start":
-            spans = self._spans(self.phase, "" if self.phase == "header" else held)
+            fragments = self._fragments(self.phase, "" if self.phase == "header" else held)
         elif not self._expectation.spec.required:
-            spans = self._spans("text", self._trimmed(held))
+            fragments = self._fragments("text", self._trimmed(held))
         if self._trailing is None:
-            return spans, []
+            return fragments, []
         if not cut and (calls := self._trailing.calls()):
-            return spans, calls
-        return [*spans, (self._trailing_phase, self._trailing.release())], []
+            return fragments, calls
+        return [*fragments, (self._trailing_phase, self._trailing.release())], []
 
-    def _spans(self, phase: Phase, text: str) -> list[Span]:
+    def _fragments(self, phase: Phase, text: str) -> list[Fragment]:
         """Pass prose and reasoning by the search for a call at the reply's end."""
-        trailing, spans = self._trailing, []
+        trailing, fragments = self._trailing, []
         if trailing and (text or self.phase == "call") and phase != self._trailing_phase:
-            spans.append((self._trailing_phase, trailing.release()))
+            fragments.append((self._trailing_phase, trailing.release()))
             trailing = self._trailing = TrailingCalls(self._expectation)
             self._trailing_phase = phase
         searched = phase == "reasoning" or (phase == "text" and not self._expectation.spec.forced)
-        spans.append((phase, trailing.feed(text) if trailing and searched and text else text))
-        return [span for span in spans if span[1]]
+        fragments.append((phase, trailing.feed(text) if trailing and searched and text else text))
+        return [fragment for fragment in fragments if fragment[1]]
 
     def _advance(self) -> str:
         """Return the text that is now known to belong to the current phase."""
