@@ -13,8 +13,7 @@ from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.handle import Handle
 from kvmem_core.engine.plan import Feed
-from kvmem_core.engine.request import Kind
-from kvmem_core.engine.scheduler import Plan
+from kvmem_core.engine.request import Plan, Priority
 from kvmem_core.model.sampling import Sample
 
 
@@ -43,7 +42,7 @@ class Instruments:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._core = core = engine._worker.open_core()
-        self.spec, self.peak_bytes = core.pages.spec, core.peak_bytes
+        self.spec, self.peak_bytes = core.pages.spec, core.preparer.peak_bytes
         self.shared_tier = engine._worker.shared
         self.memory_budget, self.context_length = core.model.share.budget, core.model.context_length
 
@@ -60,14 +59,14 @@ class Instruments:
 
     def ignore_eos(self) -> None:
         """Make every reply run to its `max_tokens`, so that runs do equal work."""
-        self._core.chat.ignore_eos()
+        self._core.preparer.chat.ignore_eos()
 
     def reuse_nothing(self) -> None:
         """Give every later call a namespace of its own."""
         prepare = self._engine._prepare
 
-        def alone(messages: Any, arguments: Any, **more: Any) -> Any:
-            return prepare(messages, {**arguments, "namespace": uuid.uuid4().hex}, **more)
+        def alone(messages: Any, arguments: Any, *more: Any) -> Any:
+            return prepare(messages, {**arguments, "namespace": uuid.uuid4().hex}, *more)
 
         vars(self._engine)["_prepare"] = alone
 
@@ -80,7 +79,7 @@ class Instruments:
         request = self._engine._prepare([{"role": "user", "content": ""}], options)
         assert request.generation
         request.generation.constraint = None
-        vars(self._core.chat)["history"] = lambda *_: None  # or our rendering would be prefilled
+        request.transcript = None  # or the empty message would be prefilled as its history
         ids = np.array(tokens, np.int32)
         request.turn.prompt = dataclasses.replace(request.turn.prompt, tokens=ids, stem=ids.__len__)
         Handle(request, self._engine._worker, self._engine).result()
@@ -91,7 +90,7 @@ class Instruments:
         scheduler = self._core.scheduler
 
         def plan() -> Plan:
-            if sum(request.kind is Kind.CALL for request in scheduler.requests) >= count:
+            if sum(request.priority is Priority.CALL for request in scheduler.requests) >= count:
                 del vars(scheduler)["plan"]
                 return scheduler.plan()
             return {}
@@ -120,7 +119,7 @@ class Instruments:
         core, steps = self._core, Steps()
 
         def record(plan: Plan, start: float) -> None:
-            sampled = [request.turn.prompt.name.agent for request in plan if plan[request].samples]
+            sampled = [request.name.agent for request in plan if plan[request].samples]
             feeds = [
                 (f.sequence.length, len(f.tokens) - max(0, f.samples - 1)) for f in plan.values()
             ]

@@ -149,7 +149,11 @@ class ChatFormat:
         except InvalidRequestError as error:
             log.debug("the reply cannot be rendered as history: %s", error)
             return None
-        return History(tokens, messages, bool(parser.tool_calls) or not prompt.opening)
+        # Moved text ends the prompt's own stem early, and the history has none.
+        stem = (
+            prompt.renderer.settled(tokens, prompt.stable_messages) if prompt.moves else prompt.end
+        )
+        return History(tokens, messages, stem, bool(parser.tool_calls) or not prompt.opening)
 
     def _grammars(self) -> Compiler:
         with self._compiler_lock:

@@ -51,7 +51,7 @@ class Agents:
         def forget(core: "Core") -> bool:
             agent = core.tiers.residents.agents.get(name)
             known = bool(agent and agent.pages)
-            core.scheduler.cancel_idle_prefills(name)
+            core.idle.cancel(name)
             core.tiers.erase(name, done=False)
             return known
 
@@ -149,11 +149,7 @@ class Agents:
         return Name(self.get(id, namespace=namespace).namespace, id)
 
     def _save(self, name: Name | None) -> None:
-        self._worker.begin(
-            lambda core, done: core.scheduler.after_idle_prefills(
-                lambda: core.tiers.save(done, name)
-            )
-        )
+        self._worker.begin(lambda core, done: core.idle.drain(lambda: core.tiers.save(done, name)))
 
     def _adopt(self, name: Name) -> AgentInfo:
         def reload(core: "Core") -> None:

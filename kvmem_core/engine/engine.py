@@ -1,4 +1,4 @@
-"""`Engine`: what a program holds. It prepares requests on the caller's thread."""
+"""`Engine`: what a program holds. It renders on the caller's thread, and has a worker."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,10 @@ from typing import Any, Self, Unpack
 from kvmem_core.config import Config, EngineArguments
 from kvmem_core.engine.agents import Agents
 from kvmem_core.engine.handle import Handle
-from kvmem_core.engine.prepare import prepare
 from kvmem_core.engine.request import Request, Status
 from kvmem_core.engine.worker import Worker
-from kvmem_core.errors import (
-    StorageError,
-    UnsupportedModelError,
-)
-from kvmem_core.options import ChatArguments, Messages, Options
+from kvmem_core.errors import StorageError, UnsupportedModelError
+from kvmem_core.options import ChatArguments, Messages
 from kvmem_core.types import Chunk, Reply, Stats
 
 
@@ -35,8 +31,8 @@ class Engine:
         config = Config.parse(options)
         self.namespace = config.namespace
         self._worker = worker = Worker(self.model, config)
-        self.context_length: int = worker.core.model.context_length
-        self._chat = worker.core.chat
+        self._preparer = worker.open_core().preparer
+        self.context_length = self._preparer.context_length
         # An engine that nobody holds any more saves its turns and frees the model.
         weakref.finalize(self, worker.stop).atexit = False
 
@@ -64,8 +60,7 @@ class Engine:
     @property
     def capacity(self) -> int:
         """The most tokens of a prompt and its reply that fit the context and the memory budget."""
-        # The last token of a reply is never cached.
-        return min(self.context_length, self._worker.open_core().capacity + 1)
+        return self._preparer.capacity
 
     @property
     def agents(self) -> Agents:
@@ -81,13 +76,13 @@ class Engine:
 
         With `prime`, the messages are computed and stored, and nothing is generated.
         """
-        return Handle(self._prepare(messages, options, generate=not prime), self._worker, self)
+        return Handle(self._prepare(messages, options, prime), self._worker, self)
 
     async def asubmit(
         self, messages: Messages, *, prime: bool = False, **options: Unpack[ChatArguments]
     ) -> Handle:
         """Submit a request, and render it off the event loop. Cancelled, it queues nothing."""
-        request = await asyncio.to_thread(self._prepare, messages, options, generate=not prime)
+        request = await asyncio.to_thread(self._prepare, messages, options, prime)
         return Handle(request, self._worker, self)
 
     def chat(self, messages: Messages, **options: Unpack[ChatArguments]) -> Reply:
@@ -128,11 +123,11 @@ class Engine:
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatArguments]) -> int:
         """Return the `prompt_tokens` that `chat` would report for these arguments."""
-        return self._chat.count_tokens(messages, Options.parse(options))
+        return self._preparer.count_tokens(messages, options)
 
     def render(self, messages: Messages, **options: Unpack[ChatArguments]) -> str:
         """Return the text of the prompt that `chat` would give the model for these arguments."""
-        return self._chat.render(messages, Options.parse(options))
+        return self._preparer.render(messages, options)
 
     def stats(self) -> Stats:
         """Return the memory and disk in use against their budgets, and the requests in flight.
@@ -166,9 +161,7 @@ class Engine:
         Raises StorageError, which names the agents, if the disk refuses a turn or `disk_budget`
         cannot hold it. With a shared tier, also waits for the uploads, unless it is down.
         """
-        self._worker.begin(
-            lambda core, done: core.scheduler.after_idle_prefills(lambda: core.tiers.flush(done))
-        )
+        self._worker.begin(lambda core, done: core.idle.drain(lambda: core.tiers.flush(done)))
         self._worker.wait_for_uploads()
 
     def close(self) -> None:
@@ -190,13 +183,10 @@ class Engine:
         self._worker.close(hurry=kind is KeyboardInterrupt)
 
     def _prepare(
-        self, messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
+        self, messages: Messages, arguments: Mapping[str, Any], prime: bool = False
     ) -> Request:
-        try:
-            return prepare(self._worker.open_core(), messages, arguments, generate=generate)
-        except AttributeError:  # the core is taken apart as it closes
-            self._worker.check_open()
-            raise
+        self._worker.check_open()
+        return self._preparer.request(messages, arguments, prime)
 
     def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
         with Handle(request, self._worker, self) as handle:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Generation:
-    """One reply in the making."""
+    """The state of one reply while it is generated."""
 
     prompt: "Prompt"
     parser: "ReplyParser"
@@ -50,8 +50,9 @@ class Generation:
         return self.parser.feed(sample.token)
 
     def last_chunk(self, reply: Reply) -> Chunk:
-        """Finish parsing, and fill in what was generated. `reply` has the rest."""
-        parser, options = self.parser, self.prompt.options
+        """Finish parsing, and return `reply` in a chunk, with what was generated filled in."""
+        parser = self.parser
+        options = self.prompt.options
         ended = parser.done
         rest = parser.finish() or Chunk()
         reason: FinishReason = "tool_calls" if parser.tool_calls else "stop"

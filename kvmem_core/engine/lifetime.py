@@ -63,7 +63,8 @@ def wait_for(ended: Callable[[], bool], hurry: Callable[[], None]) -> None:
             if first and time.monotonic() - since > PATIENCE_SECONDS:
                 raise
             if not first:
-                first, since = interruption, time.monotonic()
+                first = interruption
+                since = time.monotonic()
     if first:
         raise first
 

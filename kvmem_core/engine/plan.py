@@ -12,8 +12,9 @@ from kvmem_core.engine.generation import Generation
 class Feed:
     """One sequence's share of a step: feed `tokens`, and sample after each of the last `samples`.
 
-    A prefill chunk samples none, or one. Tokens after the first sampled position are guesses, and
-    commit keeps each only if it was sampled. `ahead` adds a guess of one more: the last sample.
+    A decode feeds one token and samples one. A prefill chunk samples one if it ends the prompt.
+    Tokens after the first sampled position are a draft, which is kept as far as it was sampled.
+    With `ahead`, the runner may queue the next decode before this token is read.
     """
 
     sequence: CachedSequence
@@ -21,6 +22,11 @@ class Feed:
     samples: int = 0
     generation: Generation | None = None
     ahead: bool = False
+
+    @property
+    def drafted(self) -> int:
+        """How many of its last tokens are a draft."""
+        return self.samples - 1 if self.generation else 0
 
     @property
     def demand(self) -> Demand:

@@ -1,22 +1,28 @@
 """Turning a call's messages and options into a request, on the caller's thread."""
 
+import bisect
+import functools
 import json
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from kvmem_core.cache.keys import Fence, Fences
 from kvmem_core.cache.naming import Name, default_agent, scoped_agent, text_hash
+from kvmem_core.cache.sequence import peak_bytes
+from kvmem_core.cache.spec import CacheSpec
+from kvmem_core.chat.format import ChatFormat
+from kvmem_core.chat.prompt.prompt import Prompt
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
+from kvmem_core.engine.gil import sharing_the_gil
 from kvmem_core.engine.request import Request
+from kvmem_core.engine.transcript import Transcript
 from kvmem_core.errors import CapacityError, ContextLengthError, InvalidRequestError
+from kvmem_core.model.model import Model
+from kvmem_core.model.sampling import Sampler
 from kvmem_core.options import Messages, Options
 from kvmem_core.tiers.turn import Conversation, Turn
-
-if TYPE_CHECKING:
-    from kvmem_core.chat.prompt.prompt import Prompt
-    from kvmem_core.engine.core import Core
 
 # The options that can change a prompt's tokens or keys. A branch keeps them, to be rebuilt.
 _RENDERING = (
@@ -26,73 +32,118 @@ _RENDERING = (
 )
 
 
-def prepare(
-    core: "Core", messages: Messages, arguments: Mapping[str, Any], *, generate: bool = True
-) -> Request:
-    """Check and render a call. Reads only the parts of `core` that never change."""
-    from kvmem_core.model.sampling import Sampler  # which loads MLX
+class Preparer:
+    """Safe from any thread. It holds no weights and no pages, so it may outlive its engine."""
 
-    started = time.perf_counter()
-    chat, context_length = core.chat, core.model.context_length
-    options = Options.parse(arguments, core.model.sampling_defaults)
-    if (token := max(options.logit_bias or [0])) >= core.model.vocab_size:
-        raise InvalidRequestError(
-            f"logit_bias names the token {token}, but the model's ids end at "
-            f"{core.model.vocab_size - 1}"
+    def __init__(self, model: Model, spec: CacheSpec, chunk: int, namespace: str) -> None:
+        self.chat = ChatFormat(model.tokenizer, model.vocab_size)
+        self.context_length: int = model.context_length
+        self.peak_bytes = functools.partial(peak_bytes, spec, chunk=chunk)
+        self._model_name = model.name
+        self._vocab_size = model.vocab_size
+        self._sampling_defaults = model.sampling_defaults
+        self._share = model.share
+        self._rewinds = spec.rewinds
+        self._namespace = namespace
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens of a prompt and its reply that fit the context and the memory budget."""
+        lengths = range(1, self.context_length)
+        cached = bisect.bisect_right(lengths, self._share.entitled, key=self.peak_bytes)
+        return cached + 1  # the last token of a reply is never cached
+
+    @sharing_the_gil()
+    def count_tokens(self, messages: Messages, arguments: Mapping[str, Any]) -> int:
+        return self.chat.count_tokens(messages, Options.parse(arguments))
+
+    @sharing_the_gil()
+    def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
+        return self.chat.render(messages, Options.parse(arguments))
+
+    @sharing_the_gil()
+    def request(self, messages: Messages, arguments: Mapping[str, Any], prime: bool) -> Request:
+        """Check and render a call."""
+        started = time.perf_counter()
+        options = self._options(arguments)
+        render = self.chat.prefix if prime else self.chat.prompt
+        prompt = render(messages, options, self.context_length)
+        self._check_fit(len(prompt.tokens), prime)
+        generation = transcript = None
+        if prime:
+            stem: Callable[[], int] = functools.partial(int, prompt.end)
+        else:
+            generation = self._generation(prompt, options)
+            # The stem takes more rendering, which can wait until after the first token.
+            transcript = Transcript(self.chat, prompt, generation.parser)
+            stem = transcript.stem
+        agent = options.agent or default_agent(prompt.stable_messages)
+        conversation = Conversation(
+            name=Name(
+                options.namespace or self._namespace,
+                scoped_agent(agent, options.user, options.cache_salt),
+            ),
+            tokens=prompt.tokens,
+            stem=stem,
+            marks=() if self._rewinds else prompt.checkpoints(),
+            messages=prompt.messages,
+            rendering=_rendering(prompt, options),
+            fences=_fences(prompt, options),
         )
-    prompt = (chat.prompt if generate else chat.prefix)(messages, options, context_length)
-    tokens = prompt.tokens
-    if not len(tokens):
-        raise InvalidRequestError("the messages come to no tokens")
-    if len(tokens) + generate > context_length:
-        raise ContextLengthError(
-            f"context length exceeded: the prompt is too long. It has {len(tokens)} tokens, and "
-            f"the model's context holds {context_length}, the reply included"
+        turn = Turn(conversation, generates=not prime)
+        return Request(turn, generation, transcript, started, options.timeout, self._model_name)
+
+    def _options(self, arguments: Mapping[str, Any]) -> Options:
+        options = Options.parse(arguments, self._sampling_defaults)
+        highest = max(options.logit_bias or [0])
+        if highest >= self._vocab_size:
+            raise InvalidRequestError(
+                f"logit_bias names the token {highest}, but the model's ids end at "
+                f"{self._vocab_size - 1}"
+            )
+        return options
+
+    def _check_fit(self, tokens: int, prime: bool) -> None:
+        if not tokens:
+            raise InvalidRequestError("the messages come to no tokens")
+        with_reply = tokens if prime else tokens + 1
+        if with_reply > self.context_length:
+            raise ContextLengthError(
+                f"context length exceeded: the prompt is too long. It has {tokens} tokens, and "
+                f"the model's context holds {self.context_length}, the reply included"
+            )
+        needed = self.peak_bytes(tokens)
+        budget = self._share.entitled
+        if needed > budget:
+            raise CapacityError(
+                f"the prompt's {tokens} tokens need {format_size(needed)} of cache memory, but "
+                f"memory_budget is {format_size(budget)}"
+            )
+
+    def _generation(self, prompt: Prompt, options: Options) -> Generation:
+        room = max(1, self.capacity - len(prompt.tokens))  # another engine may just have opened
+        return Generation(
+            prompt,
+            self.chat.parser(prompt),
+            self.chat.constraint(prompt),
+            Sampler(options, prompt.tokens),
+            max_tokens=min(options.max_tokens or room, room),
         )
-    if len(tokens) > (capacity := core.capacity):
-        needed = format_size(core.peak_bytes(len(tokens)))
-        raise CapacityError(
-            f"the prompt's {len(tokens)} tokens need {needed} of cache memory, but "
-            f"memory_budget is {format_size(core.model.share.entitled)}"
-        )
+
+
+def _rendering(prompt: Prompt, options: Options) -> dict[str, Any]:
+    """Return a private copy of the options that shaped a prompt, as the store will give it back."""
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
     rendering["template_date"] = options.template_date and options.template_date.isoformat()
-    agent = options.agent or default_agent(prompt.stable_messages)
-    conversation = Conversation(
-        name=Name(
-            options.namespace or core.config.namespace,
-            scoped_agent(agent, options.user, options.cache_salt),
-        ),
-        tokens=tokens,
-        stem=lambda: prompt.end,
-        marks=() if core.pages.spec.rewinds else prompt.checkpoints(),
-        messages=prompt.messages,
-        rendering=_as_stored({k: v for k, v in rendering.items() if v is not None}),
-        fences=_fences(prompt, options),
-    )
-    request = Request(Turn(conversation, generate), None, started, options.timeout, core.model.name)
-    if generate:
-        room = min(context_length, capacity + 1) - len(tokens)
-        request.generation = Generation(
-            prompt,
-            chat.parser(prompt),
-            chat.constraint(prompt),
-            Sampler(options, tokens),
-            min(options.max_tokens or room, room),
-        )
-    return request
-
-
-def _as_stored(value: dict[str, Any]) -> dict[str, Any]:
-    """Return a private copy that equals what the catalog will give back."""
+    given = {name: value for name, value in rendering.items() if value is not None}
     try:
-        return json.loads(json.dumps(value, default=dict))
+        return json.loads(json.dumps(given, default=dict))
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the options are not plain JSON: {error}") from error
 
 
-def _fences(prompt: "Prompt", options: Options) -> Fences:
+def _fences(prompt: Prompt, options: Options) -> Fences:
     """A salt keeps the whole prompt from others. An end user shares the system prompt and tools."""
     fences = []
     if options.cache_salt:

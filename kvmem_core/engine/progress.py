@@ -4,9 +4,13 @@ import sys
 
 from tqdm import tqdm
 
-from kvmem_core.engine.request import Kind, Request
+from kvmem_core.engine.request import Priority, Request
 
 DELAY_SECONDS = 0.3  # a quicker prefill shows no bar
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm would start a thread that outlives the engine
 
 
 class Progress:
@@ -16,17 +20,19 @@ class Progress:
 
     def show(self, running: list[Request]) -> None:
         """Keep one bar for each call that is in the middle of its prefill."""
-        calls = (request for request in running if self._enabled and request.kind is Kind.CALL)
+        if not self._enabled:
+            return
+        calls = [request for request in running if request.priority is Priority.CALL]
         reading = [request for request in calls if request.turn.sequence.remaining > 1]
         for request in self._bars.keys() - reading:
             self._bars.pop(request).close()
         for request in reading:
-            done, total = request.turn.sequence.length, len(request.turn.chain)
+            done = request.turn.sequence.length
             if request not in self._bars:
-                self._bars[request] = tqdm(
+                self._bars[request] = _Bar(
                     desc="Reading the prompt",
                     unit=" tokens",
-                    total=total,
+                    total=len(request.turn.chain),
                     initial=done,
                     delay=DELAY_SECONDS,
                     leave=False,

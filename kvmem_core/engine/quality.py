@@ -24,7 +24,7 @@ class Loss:
 
 
 def measure(model: Model, windows: Sequence[Tokens], bits: Sequence[int]) -> dict[int, Loss]:
-    """Scores the second half of each window. The result also has the exact cache, under 16."""
+    """Score the second half of each window. The result also has the exact cache, under 16."""
     widths = [16, *(width for width in bits if width != 16)]
     scores: dict[int, list[np.ndarray]] = {width: [] for width in widths}
     for tokens in windows:

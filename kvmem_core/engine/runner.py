@@ -1,13 +1,12 @@
 """Running a plan on the device: one forward pass, and then sampling.
 
 Building a pass takes the host about as long as running it takes a GPU. So when the plan allows,
-the next decode is queued on tokens that are not yet known. Like any guess it writes only past the
-end of each sequence, and it is dropped unless the next plan asks for just that.
+the next decode is queued before this step's tokens have been read. That pass writes only past the
+end of each sequence, so it can be dropped if the next plan asks for anything else.
 """
 
-import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -19,46 +18,53 @@ from kvmem_core.model.network import Network, Output, Part
 from kvmem_core.model.sampling import Draw, Row, Sample
 
 
+class _Queued(NamedTuple):
+    """A decode that was queued ahead, and the feeds that it is good for."""
+
+    places: list[object]
+    output: Output
+
+
 class Runner:
     def __init__(
         self, network: Network, budget: int, lookahead: bool = False, allocate: Allocate = new_rows
     ) -> None:
         self.network = network
         self.lookahead = lookahead and network.route.paged_decode
-        memory = budget, allocate, network.backend.spare_share
-        self.pages = Pages(network.spec, network.kernels, network.states, *memory)
-        self._queued: tuple[list[object], Output] | None = None
+        spare = network.backend.spare_share
+        self.pages = Pages(network.spec, network.kernels, network.states, budget, allocate, spare)
+        self._queued: _Queued | None = None
 
     def run(self, feeds: Sequence[Feed]) -> list[Iterable[Sample]]:
         """Return each feed's samples. After an error, the same feeds may be run again.
 
-        Take a feed's next sample only once the one before has been accepted, and equals its guess.
+        The samples are lazy. Take the next only after accepting one that equals the draft.
         """
         return self.network.with_fallback(lambda: self._run(feeds))
 
     def _run(self, feeds: Sequence[Feed]) -> list[Iterable[Sample]]:
-        queued, self._queued = self._queued, None
-        output = queued[1] if queued and queued[0] == _places(feeds, 0) else self.forward(feeds)
-        queued = None  # its states are free again
-        # Masks and penalties need the token before, so a draw is never queued ahead.
+        output = self._queued_or_new(feeds)
+        # Masks and penalties depend on the token before, so sampling is never queued ahead.
         rows = _rows(feeds, Draw.runs_ahead(output.logits))
         draw = Draw(output.logits, rows) if rows else None
         pending = [*(draw.pending if draw else ()), *output.pending]
+        queued = None
         if draw and self.lookahead and all(feed.ahead for feed in feeds):
             mx.async_eval(pending)
-            # Should it fail, the step is run again in its turn, and the failure is judged there.
-            with contextlib.suppress(Exception):
-                following = self.network.follow(output, draw.inputs, [_part(f, 1) for f in feeds])
-                mx.async_eval(following.pending)
-                queued = _places(feeds, 1), following
+            queued = self._queue_next(feeds, output, draw)
         mx.eval(pending)
-        drawn = {row.place: (draw, index) for index, row in enumerate(rows) if draw}
+        drawn = {}
         if draw:
             draw.wait()
+            drawn = {row.place: (draw, index) for index, row in enumerate(rows)}
         output.keep()
         self._queued = queued
-        firsts = itertools.accumulate((feed.samples for feed in feeds), initial=0)
-        return [_samples(f, output, first, drawn) for f, first in zip(feeds, firsts, strict=False)]
+        samples: list[Iterable[Sample]] = []
+        first = 0
+        for feed in feeds:
+            samples.append(_samples(feed, output, first, drawn))
+            first += feed.samples
+        return samples
 
     def forward(self, feeds: Sequence[Feed]) -> Output:
         """Build the pass. The pools must have room for each sequence's `demand`."""
@@ -66,19 +72,39 @@ class Runner:
             feed.sequence.prepare(len(feed.tokens))
         return self.network.forward([_part(feed, 0) for feed in feeds])
 
+    def _queued_or_new(self, feeds: Sequence[Feed]) -> Output:
+        queued = self._queued  # an unused one keeps its recurrent states until this returns
+        self._queued = None
+        if queued and queued.places == _places(feeds, 0):
+            return queued.output
+        return self.forward(feeds)
+
+    def _queue_next(self, feeds: Sequence[Feed], output: Output, draw: Draw) -> _Queued | None:
+        try:
+            following = self.network.follow(output, draw.inputs, [_part(f, 1) for f in feeds])
+            mx.async_eval(following.pending)
+        except Exception:  # noqa: BLE001  the step is built again in its turn, and fails there
+            return None
+        return _Queued(_places(feeds, 1), following)
+
 
 def _rows(feeds: Sequence[Feed], drafts_too: bool) -> list[Row]:
-    """List the rows to draw at once. A draft's rows bet on the masks that its tokens will meet."""
-    rows, first = list[Row](), 0
+    """List the positions to sample in one draw.
+
+    Draft positions get predicted masks. `_samples` samples one again if its real mask differs.
+    """
+    rows: list[Row] = []
+    first = 0
     for feed in feeds:
-        if reply := feed.generation:
-            masks, guesses = [reply.mask()], feed.samples - 1
-            if guesses and drafts_too and not reply.sampler.penalises:
-                if masks[0] is None or not masks[0].flags.writeable:  # such a mask seldom changes
+        if generation := feed.generation:
+            mask = generation.mask()
+            masks = [mask]
+            if feed.drafted and drafts_too and not generation.sampler.penalises:
+                if mask is None or not mask.flags.writeable:  # a shared mask seldom changes
                     masks *= feed.samples
-                elif reply.constraint:
-                    masks += reply.constraint.foresee(feed.tokens[-guesses:].tolist())
-            rows += (Row(first + n, reply.sampler, mask, n) for n, mask in enumerate(masks))
+                elif generation.constraint:
+                    masks += generation.constraint.foresee(feed.tokens[-feed.drafted :].tolist())
+            rows += (Row(first + n, generation.sampler, each, n) for n, each in enumerate(masks))
         first += feed.samples
     return rows
 
@@ -86,26 +112,28 @@ def _rows(feeds: Sequence[Feed], drafts_too: bool) -> list[Row]:
 def _samples(
     feed: Feed, output: Output, first: int, drawn: dict[int, tuple[Draw, int]]
 ) -> Iterator[Sample]:
-    for ahead in range(feed.samples):
+    """Yield a feed's samples. `first` is its first row of logits, and `drawn` is keyed by row."""
+    for accepted in range(feed.samples):
         assert feed.generation
-        draw, index = drawn.get(first + ahead, (None, 0))
-        if ahead:
+        draw, index = drawn.get(first + accepted, (None, 0))
+        if accepted:
             mask = feed.generation.mask()
             if not draw or draw.rows[index].mask is not mask:
-                row = Row(first + ahead, feed.generation.sampler, mask)
-                draw, index = Draw(output.logits, [row]).wait(), 0
+                row = Row(first + accepted, feed.generation.sampler, mask)
+                draw = Draw(output.logits, [row]).wait()
+                index = 0
             if feed.sequence.state:
-                output.keep_guesses(feed.sequence.state.slot, ahead)
+                output.keep_guesses(feed.sequence.state.slot, accepted)
         assert draw
         yield draw.take(index)
 
 
 def _part(feed: Feed, ahead: int) -> Part:
-    sequence, start = feed.sequence, feed.sequence.length + ahead
+    sequence = feed.sequence
+    start = sequence.length + ahead
     spans = [Span(start, len(feed.tokens), slots) for slots in sequence.block_tables(start)]
     state = sequence.state.slot if sequence.state else None
-    guesses = feed.samples - 1 if feed.generation else 0
-    return Part(feed.tokens, start, spans, state, feed.samples, guesses)
+    return Part(feed.tokens, start, spans, state, feed.samples, feed.drafted)
 
 
 def _places(feeds: Sequence[Feed], ahead: int) -> list[object]:

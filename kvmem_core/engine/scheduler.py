@@ -1,166 +1,168 @@
-"""Planning each step, and committing its result. Only this changes a request's status.
+"""Planning each step, and committing its result. Only the scheduler changes a request's status.
 
 A step takes every decode, and then prefill chunks up to a token budget. So a long prompt never
 stalls the others, and a newcomer never waits for them to finish.
+
+A turn is committed before its caller gets the reply, so whatever the caller does next sees it.
 """
 
 import collections
-import dataclasses
 import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from kvmem_core.cache.branch import Name
-from kvmem_core.cache.keys import common_length
 from kvmem_core.cache.pages import Seal
 from kvmem_core.cache.pool import Demand
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.engine.plan import Feed
-from kvmem_core.engine.request import Event, Kind, Request, Status
+from kvmem_core.engine.request import Plan, Priority, Request, Status
 from kvmem_core.engine.speculation import Speculator
+from kvmem_core.engine.transcript import Offload
 from kvmem_core.errors import KVMemError
 from kvmem_core.tiers.tiers import Tiers
-from kvmem_core.tiers.turn import Turn
+from kvmem_core.types import Chunk
 
 if TYPE_CHECKING:
-    from kvmem_core.chat.format import ChatFormat
     from kvmem_core.model.sampling import Sample
 
 log = logging.getLogger("kvmem")
 
-Plan = dict[Request, Feed]
-
-_MAX_IDLE_JOBS = 64
 # A framework's next call often comes within milliseconds, and should not wait for an idle step.
 IDLE_AFTER_SECONDS = 0.02
-_FAIR_STEP = 4  # every so often the oldest prompt goes first, not the shortest
+# The shortest prompt is prefilled first, except in one step of this many, when the oldest is.
+_FAIR_STEP = 4
 
 
 class Scheduler:
     def __init__(
         self,
         tiers: Tiers,
-        chat: "ChatFormat",
+        offload: Offload,
         chunk: int,
         max_batch: int,
         speculator: Speculator | None = None,
     ) -> None:
         self.speculator = speculator
         self._tiers = tiers
-        self._chat = chat
+        self._offload = offload
         self._chunk = chunk
+        self._idle_chunk = max(PAGE, chunk // 8 // PAGE * PAGE)  # small, to give way at once
         self._max_batch = max_batch
         self._steps = itertools.count()
         self._busy_at = 0.0
-        self._flushes: list[tuple[set[Request], Callable[[], None]]] = []
-        self.waiting: collections.deque[Request] = collections.deque()
-        self.running: list[Request] = []  # oldest first, those that are loading among them
-        self.idle: list[Request] = []
-        self.blocked = False  # the next request does not fit, and nothing has changed since
+        self._blocked = False  # the next request does not fit, and nothing has changed since
+        self._rendering: set[Request] = set()
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []  # oldest first, including those that are loading
+        self.ending: list[Request] = []
+        # Called for each request that ran to its end, after its commit and before its release.
+        self.on_finish: Callable[[Request], None] = lambda request: None
 
     @property
     def requests(self) -> list[Request]:
-        return [*self.running, *self.waiting, *self.idle]
+        return [*self.running, *self.waiting, *self.ending]
 
     @property
     def idle_in(self) -> float:
-        """Seconds until an idle prefill may start."""
+        """Seconds until the pause since the last call is long enough for an idle prefill."""
         return max(0, self._busy_at + IDLE_AFTER_SECONDS - time.monotonic())
 
     def add(self, request: Request) -> None:
-        for other in self.requests:
-            prompt = other.turn.prompt
-            if other.kind is not Kind.CALL and prompt.name == request.turn.prompt.name:
-                # This turn does that work itself.
-                other.cancelled |= common_length(prompt.tokens, request.tokens) >= prompt.stem()
         self.waiting.append(request)
+        if request.generation and request.generation.max_tokens == 1:
+            self._render_stem(request)  # there is no decoding to overlap it with
 
-    def cancel_idle_prefills(self, name: Name) -> None:
-        """Drop the engine's own work for an agent. With no pages left, it would start from zero."""
-        for request in self.requests:
-            if request.kind is not Kind.CALL and request.turn.prompt.name == name:
-                request.cancelled = True
+    def promote(self, request: Request) -> None:
+        """Run an idle prefill like a call, since a flush waits for it."""
+        request.priority = Priority.FLUSH
 
-    def after_idle_prefills(self, then: Callable[[], None]) -> None:
-        """Run the idle prefills now, and then call `then`. The disk gets what memory would hold."""
-        self.waiting += self.idle
-        self.idle.clear()
-        pending = {request for request in self.requests if request.kind is not Kind.CALL}
-        for request in pending:
-            request.kind = Kind.FLUSH
-        self._flushes.append((pending, then))
-        self._start_flushes()
+    def retry_admission(self) -> None:
+        """Try again to admit a request that did not fit. Call it when memory may have come free."""
+        self._blocked = False
 
     def plan(self) -> Plan:
         """Admit what fits, and choose the tokens that each running request is to feed."""
-        for request in self.requests:
+        for request in [*self.running, *self.waiting]:
             if request.cancelled:
                 self.abort(request, KVMemError("the request was cancelled"))
             elif request.time_left == 0:
                 self.abort(request, request.timed_out())
         self._admit_all()
-        for request in [r for r in self.running if r.status is Status.RUNNING]:
-            if not request.turn.sequence.remaining:  # all of a prime was cached
-                self._finish(request)
+        for request in self._ready():
+            if not request.turn.sequence.remaining:  # a prime that was cached whole
+                self._end(request)
         plan = self._fit()
-        if self.speculator and (wider := self.speculator.extend(plan)) is not plan:
-            # A draft may fill its page. It is not worth a wait for the room to seal it.
-            return wider if self._make_room(wider) == "ready" else plan
+        drafted = self.speculator.extend(plan) if self.speculator else plan
+        # A draft may fill its page, and is not worth waiting for the room to seal that.
+        if drafted is not plan and self._make_room(drafted) == "ready":
+            return drafted
         return plan
 
     def commit(self, plan: Plan, samples: "Sequence[Iterable[Sample]]") -> None:
-        """Accept the tokens that proved right, seal the pages that they filled, and emit."""
-        chunks: dict[Request, list[Event]] = {}
+        """Accept the sampled tokens, seal the pages that they filled, and emit their chunks."""
+        chunks: dict[Request, list[Chunk]] = {}
         seals: dict[Request, list[Seal]] = {}
         for (request, feed), drawn in zip(plan.items(), samples, strict=True):
             try:
-                accepted, chunks[request] = _accept(feed, drawn)
-                if feed.samples > 1 and self.speculator:
-                    accepted = self.speculator.settle(request, feed, accepted)
-                seals[request] = feed.sequence.advance(accepted)
+                kept, chunks[request] = _accept(feed, drawn)
+                if feed.drafted and self.speculator:
+                    request.drafted += feed.drafted
+                    request.accepted += kept - 1
+                    kept = self.speculator.keepable(feed, kept)
+                seals[request] = feed.sequence.advance(kept)
             except Exception as error:  # noqa: BLE001  the engine must outlive any one request
                 self.fail(request, error)
-        try:
-            self._tiers.pages.seal([seal for own in seals.values() for seal in own])
-        except Exception as error:  # noqa: BLE001  as above
-            for request in [request for request, own in seals.items() if own]:
-                self.fail(request, error)
-        for request in (request for request in plan if request.status is Status.RUNNING):
-            if plan[request].samples and request.first_token is None:
-                request.first_token = time.perf_counter() - request.started
+        self._seal(seals)
+        for request, feed in plan.items():
+            if request.status is not Status.RUNNING:
+                continue
             for chunk in chunks[request]:
                 request.emit(chunk)
+            if feed.samples and request.first_token is None:
+                request.first_token = time.perf_counter() - request.started
+                self._render_stem(request)  # only now, so that the first token does not wait
             generation = request.generation
-            if generation.over if generation else not request.turn.sequence.remaining:
-                self._finish(request)
+            if generation.over if generation else not feed.sequence.remaining:
+                self._end(request)
 
-    def abort(self, request: Request, error: Exception) -> None:
+    def abort(self, request: Request, error: KVMemError) -> None:
         """End a request early, and keep what it has computed."""
-        self._tiers.commit(request.turn)
-        self.fail(request, error)
+        if request.status is not Status.ENDING:
+            request.error = error
+            self._end(request)
 
     def fail(self, request: Request, error: Exception) -> None:
         """End a request with an error, and keep nothing of it."""
         if not isinstance(error, KVMemError):
-            cause, error = error, KVMemError(f"the request failed: {error!r}")
+            cause = error
+            error = KVMemError(f"the request failed: {cause!r}")
             error.__cause__ = cause
-        self._retire(request)
+        self._release(request)
         request.emit(error)
 
+    def _ready(self) -> list[Request]:
+        return [request for request in self.running if request.status is Status.RUNNING]
+
     def _admit_all(self) -> None:
-        for request in list(self.running):
-            if request.kind is Kind.IDLE and self.waiting:
+        wanted = any(request.priority is not Priority.IDLE for request in self.waiting)
+        for request in self.running.copy():
+            if request.priority is Priority.IDLE and wanted:
                 self._preempt(request)
             elif request.status is Status.LOADING:
                 self._admit(request)
-        if self.idle and not (self.waiting or self.running or self.blocked or self.idle_in):
-            self._admit(self.idle[0])
-        for request in list(self.waiting):
-            if self.blocked or len(self.running) >= self._max_batch:
+        for request in self.waiting.copy():
+            if self._blocked or len(self.running) >= self._max_batch:
                 break
-            self._admit(request)
+            if self._may_start(request):
+                self._admit(request)
+
+    def _may_start(self, request: Request) -> bool:
+        if request.priority is Priority.IDLE:
+            return len(self.requests) == 1 and not self.idle_in
+        # After a cancel, the agent's next turn resumes from what is about to be committed.
+        return all(other.name != request.name for other in self.ending)
 
     def _admit(self, request: Request) -> None:
         try:
@@ -168,7 +170,8 @@ class Scheduler:
         except KVMemError as error:
             self.fail(request, error)
             return
-        self.blocked |= admission == "no room"
+        if admission == "no room":
+            self._blocked = True
         status = {"ready": Status.RUNNING, "loading": Status.LOADING}.get(admission, Status.WAITING)
         self._move(request, status)
 
@@ -177,109 +180,154 @@ class Scheduler:
         self._tiers.commit(request.turn)
         self._tiers.release(request.turn, for_good=False)
         self._move(request, Status.WAITING)
-        self.blocked = False
+        self._blocked = False
 
     def _move(self, request: Request, status: Status) -> None:
-        queue = self.idle if request.kind is Kind.IDLE else self.waiting
-        source = queue if request.status is Status.WAITING else self.running
-        target = queue if status is Status.WAITING else self.running
+        source = self._list_for(request.status)
+        target = self._list_for(status)
         request.status = status
-        if status is Status.FINISHED or source is not target:
-            source.remove(request)
-            if status is not Status.FINISHED:
-                target.insert(0 if target is queue else len(target), request)
+        if source is target:
+            return
+        source.remove(request)
+        if status is Status.WAITING:
+            target.insert(0, request)  # it has had its wait
+        else:
+            target.append(request)
+
+    def _list_for(self, status: Status) -> list[Request]:
+        match status:
+            case Status.WAITING:
+                return self.waiting
+            case Status.LOADING | Status.RUNNING:
+                return self.running
+            case Status.ENDING:
+                return self.ending
+            case Status.FINISHED:
+                return []
 
     def _fit(self) -> Plan:
-        """Pick a step for which the pools have room. The youngest request yields if need be."""
+        """Pick a step for which the pools have room. The youngest request gives way if need be."""
         while plan := self._pick():
-            if (room := self._make_room(plan)) != "full":
-                return plan if room == "ready" else {r: f for r, f in plan.items() if not f.demand}
+            room = self._make_room(plan)
+            if room == "ready":
+                return plan
+            if room == "wait" or self.ending:  # memory is about to come free
+                return {request: feed for request, feed in plan.items() if not feed.demand}
+            youngest = self.running[-1]
             if len(self.running) > 1:
-                self._preempt(self.running[-1])
-                self.blocked = True
+                self._preempt(youngest)
+                self._blocked = True
             else:
-                self.fail(self.running[0], self._tiers.no_room(self.running[0].turn))
+                self.fail(youngest, self._tiers.no_room(youngest.turn))
         return {}
 
     def _make_room(self, plan: Plan) -> str:
-        total: Demand = sum(filter(None, (f.demand for f in plan.values())), collections.Counter())
+        total: Demand = collections.Counter()
+        for feed in plan.values():
+            total.update(feed.demand)
         return self._tiers.make_room(total) if total else "ready"
 
     def _pick(self) -> Plan:
-        ready = [request for request in self.running if request.status is Status.RUNNING]
-        plan = {r: _feed(r, 1) for r in ready if r.turn.sequence.remaining == 1}
-        prompts = [request for request in ready if request not in plan]
-        if prompts and next(self._steps) % _FAIR_STEP:
-            prompts.sort(key=lambda request: request.turn.sequence.remaining)
+        """Choose every decode, and the prefill chunks that fit the token budget."""
+        plan: Plan = {}
+        prefilling = []
+        for request in self._ready():
+            if request.turn.sequence.remaining == 1:
+                plan[request] = _feed(request, 1)
+            else:
+                prefilling.append(request)
+        if prefilling and next(self._steps) % _FAIR_STEP:
+            prefilling.sort(key=lambda request: request.turn.sequence.remaining)
         budget = self._chunk
-        for request in prompts:
-            # An idle prefill takes small steps, so that it can yield at once.
-            small = request.kind is Kind.IDLE
-            size = max(PAGE, self._chunk // 8 // PAGE * PAGE) if small else self._chunk
-            if (count := request.turn.sequence.next_chunk(size)) <= budget:
+        for request in prefilling:
+            size = self._idle_chunk if request.priority is Priority.IDLE else self._chunk
+            count = request.turn.sequence.next_chunk(size)
+            if count <= budget:
                 plan[request] = _feed(request, count)
                 budget -= count
         return plan
 
-    def _finish(self, request: Request) -> None:
-        turn, generation, history = request.turn, request.generation, None
+    def _seal(self, seals: dict[Request, list[Seal]]) -> None:
+        try:
+            self._tiers.pages.seal(list(itertools.chain.from_iterable(seals.values())))
+        except Exception as error:  # noqa: BLE001  the engine must outlive any one request
+            for request, own in seals.items():
+                if own:
+                    self.fail(request, error)
+
+    def _render_stem(self, request: Request) -> None:
+        """Have the request's transcript made ready, on another thread."""
+        transcript = request.transcript
+        if not transcript or transcript.ready or request in self._rendering:
+            return
+
+        def rendered(_: object) -> None:
+            self._rendering.remove(request)
+            if request.status is Status.ENDING:
+                self._complete(request)
+
+        self._rendering.add(request)
+        self._offload(transcript.render_stem, rendered)
+
+    def _end(self, request: Request) -> None:
+        """Stop computing a request, and complete it as soon as its transcript is ready."""
+        if request.turn.admitted and request.transcript and not request.transcript.ready:
+            self._render_stem(request)
+            self._move(request, Status.ENDING)
+        else:
+            self._complete(request)
+
+    def _complete(self, request: Request) -> None:
+        """Commit a request, release its memory, and tell its caller."""
+        turn = request.turn
+        if request.error:
+            self._tiers.commit(turn)
+            self.fail(request, request.error)
+            return
         try:
             last = request.last_chunk()
-        except Exception as error:  # noqa: BLE001  as above
+            messages = request.transcript.messages() if request.transcript else turn.prompt.messages
+        except Exception as error:  # noqa: BLE001  the engine must outlive any one request
             self.fail(request, error)
             return
-        if request.kind is Kind.CALL and turn.cache:
-            log.info("agent %r: %s", turn.prompt.name.agent, turn.cache.reason)
-        self._move(request, Status.FINISHED)
+        if request.priority is Priority.CALL and turn.cache:
+            log.info("agent %r: %s", request.name.agent, turn.cache.reason)
+        self._tiers.commit(turn, messages)
+        self.on_finish(request)
+        self._release(request)
         request.emit(last)
-        try:
-            history = generation and self._chat.history(generation.prompt, generation.parser)
-        except Exception:  # a template's own code may raise anything
-            log.debug("the reply cannot be rendered as history", exc_info=True)
-        self._tiers.commit(turn, history.messages if history else turn.prompt.messages)
-        wanted = history and history.replaces_prompt and not turn.agent.erased
-        if history and wanted and turn.sequence.worth_prefilling(history.tokens):
-            prompt = dataclasses.replace(
-                turn.prompt, tokens=history.tokens, messages=history.messages
-            )
-            self.idle.append(Request(Turn(prompt, background=True), kind=Kind.IDLE))
-            self.idle[0].cancelled |= len(self.idle) > _MAX_IDLE_JOBS
-        self._retire(request)
 
-    def _retire(self, request: Request) -> None:
-        if request.kind is not Kind.IDLE:
+    def _release(self, request: Request) -> None:
+        if request.priority is not Priority.IDLE:
             self._busy_at = time.monotonic()
-        if request.status is not Status.FINISHED:
-            self._move(request, Status.FINISHED)
         self._tiers.release(request.turn)
-        self.blocked = False
-        self._start_flushes()
-
-    def _start_flushes(self) -> None:
-        for flush in list(self._flushes):
-            if all(request.status is Status.FINISHED for request in flush[0]):
-                self._flushes.remove(flush)
-                flush[1]()
+        self._move(request, Status.FINISHED)
+        self._blocked = False
 
 
 def _feed(request: Request, count: int) -> Feed:
     sequence = request.turn.sequence
+    generation = request.generation
     tokens = sequence.chain.tokens[sequence.length :][:count]
-    if not (generation := request.generation) or count < sequence.remaining:
+    if not generation or count < sequence.remaining:
         return Feed(sequence, tokens)
-    # Only a decode looks ahead: not for a first token, nor past the last, nor into a new page.
-    ahead = count == 1 and 0 < generation.count < generation.max_tokens - 1
-    return Feed(sequence, tokens, 1, generation, ahead and (sequence.length + 1) % PAGE > 0)
+    # The next decode can be queued early if this is a decode too, the reply has room for another
+    # token, and that token falls in the same page.
+    decodes = count == 1 and 0 < generation.count < generation.max_tokens - 1
+    same_page = (sequence.length + 1) % PAGE > 0
+    return Feed(sequence, tokens, 1, generation, ahead=decodes and same_page)
 
 
-def _accept(feed: Feed, samples: "Iterable[Sample]") -> tuple[int, list[Event]]:
-    """Take samples while each equals the guess after it. Returns the tokens kept, and chunks."""
-    kept, chunks = len(feed.tokens) - feed.samples, []
+def _accept(feed: Feed, samples: "Iterable[Sample]") -> tuple[int, list[Chunk]]:
+    """Take samples until one differs from the draft. Returns the fed tokens to keep, and chunks."""
+    kept = len(feed.tokens) - feed.samples
+    chunks = []
     for sample in samples:
         assert feed.generation
-        chunks.append(feed.generation.accept(sample))
+        if chunk := feed.generation.accept(sample):
+            chunks.append(chunk)
         feed.sequence.chain.append(sample.token)
         kept += 1
         if feed.generation.over or kept == len(feed.tokens) or feed.tokens[kept] != sample.token:
             break
-    return kept, list(filter(None, chunks))
+    return kept, chunks

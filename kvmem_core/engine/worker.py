@@ -1,6 +1,6 @@
-"""The one thread that owns MLX. Other threads reach the engine only through its inbox.
+"""The one thread that owns MLX. Other threads change the engine only through its inbox.
 
-A caller takes no lock of ours, and never touches the store. So a signal handler may raise
+A caller's thread takes no lock of ours, and never touches the store. So a signal handler may raise
 anywhere in a call, or call the engine itself, and leave nothing half done.
 """
 
@@ -16,9 +16,10 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvmem_core import limits
+from kvmem_core.cache.pages import Pages
 from kvmem_core.config import Config
 from kvmem_core.engine import lifetime
-from kvmem_core.engine.request import Kind, Request, Status
+from kvmem_core.engine.request import Priority, Request, Status
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.store import Store
@@ -31,25 +32,27 @@ log = logging.getLogger("kvmem")
 
 T = TypeVar("T")
 
-_TRIM_AFTER_SECONDS = 2.0
-_RETRY_SECONDS = 0.25
+_TRIM_AFTER_SECONDS = 2.0  # idle for this long, the pools give back their spare memory
+_RETRY_SECONDS = 0.25  # between tries to admit a request that does not fit
 _STORE_THREADS = 4
 
 
 class Worker:
-    core: "Core"
     store: Store
     shared: SharedTier | None = None
 
     def __init__(self, model: str, config: Config) -> None:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._closed: str | None = None
+        self._core: Core | None = None  # while the model is loaded
+        self._closed: str | None = None  # why it takes no more calls
         # Whoever is waiting on this thread, so that its end reaches them all.
         self._requests: set[Request] = set()
         self._waiters: set[queue.SimpleQueue[Any]] = set()
         self._last_save: Future[None] | None = None
         self._thread: threading.Thread | None = None
-        self._hurry = self._loaded = self._ended = False
+        self._hurry = False
+        self._loaded = False
+        self._ended = False
 
         def launch(loaded: "Future[None]") -> None:
             main = functools.partial(self._main, model, config, loaded)
@@ -71,9 +74,15 @@ class Worker:
         if self.closed:
             raise EngineClosedError(self._closed or lifetime.FORKED)
 
+    @property
+    def core(self) -> "Core":
+        """The core, for the worker's own thread."""
+        assert self._core
+        return self._core
+
     def open_core(self) -> "Core":
-        """Return the core, for reading what never changes after the load."""
-        core = vars(self).get("core")
+        """Return the core, for another thread to read what is safe to read there."""
+        core = self._core  # before the check, since closing drops it
         self.check_open()
         assert core
         return core
@@ -84,7 +93,7 @@ class Worker:
             raise QueueFullError(f"{len(self._requests)} requests are already in the queue")
         self._requests.add(request)  # before the check, so that the worker's end cannot miss it
         self.check_open()
-        self._inbox.put(lambda: None if self._closed else self.core.scheduler.add(request))
+        self._inbox.put(lambda: None if self._closed else self.core.add(request))
 
     def unfinished(self) -> list[Request]:
         """Return the callers' requests that have been submitted, and have not ended."""
@@ -94,7 +103,7 @@ class Worker:
         self._requests.discard(request)
         if request.status is not Status.FINISHED:
             request.cancelled = True
-            self._inbox.put(lambda: None)
+            self._inbox.put(lambda: None)  # wakes the worker
 
     def call(self, function: "Callable[[Core], T]") -> T:
         """Run a function on the worker, between two steps, and return its result."""
@@ -163,12 +172,17 @@ class Worker:
                 self._loop()
             except BaseException as error:
                 log.exception("the engine's worker has died")
-                self._closed, self._hurry = f"the engine's worker has died: {error!r}", True
-                with contextlib.suppress(BaseException):  # the finished turns may still be saved
-                    for request in self.core.scheduler.requests:
-                        self.core.scheduler.fail(request, EngineClosedError(self._closed))
-                    self._wind_down()
-                    self._loop()
+                self._closed = f"the engine's worker has died: {error!r}"
+                with contextlib.suppress(BaseException):
+                    self._save_what_is_left()
+
+    def _save_what_is_left(self) -> None:
+        self._hurry = True
+        scheduler = self.core.scheduler
+        for request in scheduler.requests:
+            scheduler.fail(request, EngineClosedError(self._closed))
+        self._wind_down()
+        self._loop()
 
     def _open(self, model: str, config: Config, stack: contextlib.ExitStack) -> None:
         """Open the stores and load the model. `stack` closes them, in the reverse order."""
@@ -188,7 +202,7 @@ class Worker:
         from kvmem_core.engine.streams import worker_streams
 
         stack.enter_context(worker_streams())
-        self.core = Core(model, config, self.store, self.shared, self._inbox.put)
+        self._core = Core(model, config, self.store, self.shared, self._inbox.put)
         self._loaded = True
         stack.callback(self._free_model)
         self._helpers = Background("kvmem-store", _STORE_THREADS)
@@ -199,27 +213,27 @@ class Worker:
             self.shared.start()
 
     def _loop(self) -> None:
-        core, scheduler = self.core, self.core.scheduler
-        trim_at, trimmed_for = None, 0
+        """Take steps and run the inbox, until the last save is done."""
+        core = self.core
+        scheduler = core.scheduler
+        trimmer = _Trimmer(core.pages)
         while True:
             pause = scheduler.idle_in  # read first, in case it ends during the step
-            if busy := core.step():
-                trim_at, trimmed_for = None, -1
-            waits = [core.tiers.tick()]
+            busy = core.step()
+            waits = [core.idle.tick(), core.tiers.tick()]
             if self._last_save and self._last_save.done():
                 if error := self._last_save.exception():
                     log.warning("the engine has closed, and %s", error)
                 return
+            if busy:
+                trimmer.restart()
             if scheduler.requests:
                 waits.append(0 if busy else pause or _RETRY_SECONDS)
-            elif core.pages.used != trimmed_for:
-                trim_at = trim_at or time.monotonic() + _TRIM_AFTER_SECONDS
-                waits.append(max(0, trim_at - time.monotonic()))
-                if waits[-1] == 0:
-                    core.pages.relax()
-                    trim_at, trimmed_for = None, core.pages.used
-            if self._run_inbox(min((w for w in waits if w is not None), default=None)) or not busy:
-                scheduler.blocked = False
+            else:
+                waits.append(trimmer.tick())
+            timeout = min((wait for wait in waits if wait is not None), default=None)
+            if self._run_inbox(timeout) or not busy:
+                scheduler.retry_admission()
 
     def _run_inbox(self, timeout: float | None) -> bool:
         """Wait for a task, and run those that are there by then. Returns whether there was any."""
@@ -229,17 +243,20 @@ class Worker:
             return False
         tasks += (self._inbox.get() for _ in range(self._inbox.qsize()))
         while tasks:
-            tasks.pop(0)()  # a task may hold pages' worth of bytes
+            tasks.pop(0)()  # dropped as soon as it has run, since it may hold many pages' bytes
         return True
 
     def _wind_down(self) -> None:
-        scheduler, tiers = self.core.scheduler, self.core.tiers
-        for request in scheduler.requests:
-            if request.kind is Kind.CALL or self._hurry:
-                scheduler.abort(request, EngineClosedError("the engine was closed"))
+        """End the callers' requests, and begin the last save."""
+        core = self.core
+        for request in core.scheduler.requests:
+            if request.priority is Priority.CALL:
+                core.scheduler.abort(request, EngineClosedError("the engine was closed"))
+        if self._hurry:
+            core.idle.cancel()
         if not self._last_save:
             done = self._last_save = Future[None]()
-            scheduler.after_idle_prefills(lambda: tiers.save(done))
+            core.idle.drain(lambda: core.tiers.save(done))
 
     def _tell_callers(self) -> None:
         for request in self.unfinished():
@@ -250,7 +267,7 @@ class Worker:
 
     def _free_model(self) -> None:
         self.core.close()
-        del self.core
+        self._core = None
 
     def _finish_uploads(self) -> None:
         if self._loaded and self.shared:
@@ -259,3 +276,29 @@ class Worker:
     def _end(self) -> None:
         self._ended = True
         lifetime.workers.discard(self)
+
+
+class _Trimmer:
+    """Gives back the pools' spare memory once the engine has been idle for a while."""
+
+    def __init__(self, pages: Pages) -> None:
+        self._pages = pages
+        self._due: float | None = None
+        self._trimmed_at: int | None = 0  # the bytes in use at the last trim
+
+    def restart(self) -> None:
+        self._due = None
+        self._trimmed_at = None
+
+    def tick(self) -> float | None:
+        """Trim if it is time. Returns the seconds until it will be, if ever."""
+        if self._pages.used == self._trimmed_at:
+            return None
+        self._due = self._due or time.monotonic() + _TRIM_AFTER_SECONDS
+        wait = self._due - time.monotonic()
+        if wait > 0:
+            return wait
+        self._pages.relax()
+        self._due = None
+        self._trimmed_at = self._pages.used
+        return None

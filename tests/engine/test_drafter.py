@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvmem_core.engine.drafter import Drafter, Record
+from kvmem_core.engine.drafter import AcceptanceRates, Drafter
 from kvmem_core.engine.speculation import WIDTHS, StepCosts, best_width
 
 
@@ -12,28 +12,28 @@ def ids(*values):
 
 def test_it_proposes_what_followed_the_longest_match():
     context = ids(1, 2, 3, 4, 50, 51, 52, 9, 4, 60, 61, 1, 2, 3, 4)
-    draft, chances = Drafter(context, [], Record()).propose(context)
+    draft, chances = Drafter(context, [], AcceptanceRates()).propose(context)
     assert draft[:3] == [50, 51, 52]
     assert chances == sorted(chances, reverse=True)
 
 
 def test_of_equal_matches_the_one_that_agrees_beyond_a_changed_token_wins():
     context = ids(1, 2, 3, 4, 80, 5, 50, 6, 7, 8, 9, 81, 5, 60, 1, 2, 3, 4, 82, 5)
-    assert Drafter(context, [], Record()).propose(context)[0][0] == 50
+    assert Drafter(context, [], AcceptanceRates()).propose(context)[0][0] == 50
 
 
 def test_a_draft_stops_at_the_end_of_an_earlier_conversation():
     context, history = ids(7, 8, 1, 2, 3, 4), [ids(90, 91, 92), ids(1, 2, 3, 4, 5, 6)]
-    assert Drafter(context, history, Record()).propose(context)[0] == [5, 6]
+    assert Drafter(context, history, AcceptanceRates()).propose(context)[0] == [5, 6]
 
 
 def test_text_that_never_repeats_gets_no_draft():
     context = ids(*range(500))
-    assert Drafter(context, [], Record()).propose(context) == ([], [])
+    assert Drafter(context, [], AcceptanceRates()).propose(context) == ([], [])
 
 
 def test_matches_that_keep_failing_lose_their_chance():
-    tokens, drafter, chances = ids(1, 2, 100, 1, 2), Drafter(ids(), [], Record()), []
+    tokens, drafter, chances = ids(1, 2, 100, 1, 2), Drafter(ids(), [], AcceptanceRates()), []
     for new in range(101, 140):
         chances.append(sum(drafter.propose(tokens)[1][:1]))
         tokens = np.append(tokens, ids(new, 1, 2))
@@ -43,7 +43,7 @@ def test_matches_that_keep_failing_lose_their_chance():
 
 def test_the_history_is_bounded():
     context = ids(1, 2)
-    drafter = Drafter(context, [np.arange(10**5, dtype=np.int32)] * 50, Record())
+    drafter = Drafter(context, [np.arange(10**5, dtype=np.int32)] * 50, AcceptanceRates())
     assert drafter._text.nbytes < 200_000
 
 

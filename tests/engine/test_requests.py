@@ -148,7 +148,7 @@ def test_bad_requests_name_their_cause_and_the_engine_goes_on(engine):
                 call(messages, **options)
     with pytest.raises(kvmem.ContextLengthError, match=r"3031 tokens.* 2048"):
         engine.chat(conversation(text(3000), "hi"))
-    with pytest.raises(kvmem.ContextLengthError, match="characters"):  # refused unencoded
+    with pytest.raises(kvmem.ContextLengthError, match="more than the 2048"):  # not counted
         engine.chat(conversation("word " * 3_000_000, "hi"))
     assert ask(engine, HELLO).usage.completion_tokens == 3
 

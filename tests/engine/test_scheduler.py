@@ -28,7 +28,6 @@ class Counting:
 
     max_tokens: int
     count: int = 0
-    prompt = parser = None
 
     @property
     def over(self):
@@ -45,9 +44,9 @@ class Counting:
 class Bench:
     def __init__(self, budget=1 << 30, max_batch=8):
         self.pages, self.inbox = pages_of(budget=budget), queue.SimpleQueue()
-        model, chat = ModelRecord("", "", [1.0]), SimpleNamespace(history=lambda *_: None)
+        model = ModelRecord("", "", [1.0])
         self.tiers = Tiers(self.pages, Store(None, 0), None, model, Config(), CHUNK, self.inbox.put)
-        self.scheduler = Scheduler(self.tiers, chat, CHUNK, max_batch)
+        self.scheduler = Scheduler(self.tiers, None, CHUNK, max_batch)
         self.events = {}
 
     def add(self, agent, length, reply=100, start=None):
@@ -71,12 +70,12 @@ class Bench:
 
     def step(self):
         """Return the tokens fed and the positions sampled, by agent."""
-        self.scheduler.blocked = False
+        self.scheduler.retry_admission()
         self.commit(plan := self.scheduler.plan())
         self.tiers.tick()
         with contextlib.suppress(queue.Empty):
             self.inbox.get(timeout=0 if plan else 0.05)()
-        return {r.turn.prompt.name.agent: (len(f.tokens), f.samples) for r, f in plan.items()}
+        return {r.name.agent: (len(f.tokens), f.samples) for r, f in plan.items()}
 
 
 def test_decodes_come_first_and_prefills_share_the_token_budget():

@@ -71,6 +71,7 @@ class History:
 
     tokens: Tokens
     messages: list[Json]
+    stem: int  # as `Prompt.end`, for these tokens
     # False after an answer to a schema. The next request may well be another input for that
     # schema, so these tokens, which lack the schema line, must not displace the prompt's own.
     replaces_prompt: bool

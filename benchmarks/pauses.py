@@ -1,0 +1,106 @@
+"""One agent streams while another takes turns in a long conversation: the stream's longest pause.
+
+    python -m benchmarks.pauses --text FILE [--messages 20 1000] [--tiny]
+
+Each run has the second agent take `--turns` turns, and gives the longest gap between two chunks
+that the first agent's caller saw. The lengths alternate, and the table has each one's median run.
+It exits 1 if the last length's pause is over twice the first's. With `--tiny` the model is a
+random one of one layer, so that its own time hides nothing.
+"""
+
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks import shapes
+from benchmarks.branches import TINY
+from benchmarks.common import arguments, never_stop, publish, read_prompts, turn
+from kvmem import Engine
+from kvmem_core.bench.prompts import Messages, Prompts
+from kvmem_core.bench.report import summary
+
+MESSAGE_TOKENS = 8
+REPLY_TOKENS = 8
+THINK_SECONDS = 0.05  # between turns
+# One printable token again and again, so that every step gives a chunk.
+STREAM = {"temperature": 0, "logit_bias": {100: 100}}
+
+
+def conversation(prompts: Prompts, length: int) -> Messages:
+    roles = ["system", "user", *["assistant", "user"] * (length // 2 - 1)]
+    return [{"role": role, "content": prompts.passage(MESSAGE_TOKENS)} for role in roles]
+
+
+def longest_pause(engine: Engine, messages: Messages, turns: int) -> float:
+    """Return milliseconds. The conversation must be cached."""
+    streaming = threading.Event()
+    over = threading.Event()
+
+    def listen() -> list[float]:
+        arrivals = []
+        hello = [{"role": "user", "content": "Go on for ever."}]
+        with contextlib.closing(engine.stream(hello, agent="listener", **STREAM)) as chunks:
+            for _ in chunks:
+                arrivals.append(time.perf_counter())
+                streaming.set()
+                if over.is_set():
+                    return arrivals
+        raise RuntimeError("the stream filled the context before the turns were over")
+
+    with ThreadPoolExecutor(1) as thread:
+        listening = thread.submit(listen)
+        try:
+            streaming.wait(600)
+            for _ in range(turns):
+                reply = engine.chat(messages, agent="talker", max_tokens=REPLY_TOKENS, **STREAM)
+                messages = turn(messages, reply.text, "Go on.")
+                time.sleep(THINK_SECONDS)
+        finally:
+            over.set()
+        arrivals = listening.result()
+    return 1000 * max(after - before for before, after in itertools.pairwise(arrivals))
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--messages", type=int, nargs="+", default=[20, 1000])
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--tiny", action="store_true")
+    args = parser.parse_args()
+    prompts = read_prompts(args)
+    talks = {length: conversation(prompts, length) for length in args.messages}
+    pauses: dict[int, list[float]] = {length: [] for length in talks}
+    with tempfile.TemporaryDirectory() as folder:
+        model = args.model
+        if args.tiny:
+            model = Path(folder, "model")
+            shapes.write(TINY, model, args.model)
+        options = {"context_length": 1 << 16, "speculate": False, "progress": False}
+        with never_stop(Engine(model, cache_dir=Path(folder, "cache"), **options)) as engine:
+            tokens = {length: engine.count_tokens(talk) for length, talk in talks.items()}
+            for repeat in range(1 + args.repeats):
+                for length, messages in talks.items():
+                    engine.prime(messages, agent="talker")
+                    engine.flush()
+                    pause = longest_pause(engine, messages, args.turns)
+                    if repeat:  # the first run compiles kernels
+                        pauses[length].append(pause)
+    rows = [
+        {"Messages": length, "Tokens": tokens[length], "Longest pause, ms": summary(runs)}
+        for length, runs in pauses.items()
+    ]
+    publish(rows, pauses, args.json)
+    first, *_, last = map(statistics.median, pauses.values())
+    print(f"The last is {last / first:.2f} times the first.")
+    sys.exit(last > 2 * first)
+
+
+if __name__ == "__main__":
+    main()
