@@ -78,6 +78,7 @@ class _Replica:
             access,
             max_requests=settings.max_requests,
             embedding_model=settings.embedding_model,
+            **settings.defaults,
         )
         self._id = serve.get_replica_context().replica_id.unique_id
 
@@ -111,7 +112,8 @@ class _Ingress:
             host = client.http_config.host
             host = "127.0.0.1" if host == "localhost" else host
             self._token_files.publish(host, client.http_config.port)
-        self._front = Front(_Replicas(engines), access, Config.parse(settings.engine).namespace)
+        namespace = Config.parse(settings.engine).namespace
+        self._front = Front(_Replicas(engines), access, namespace, settings.defaults)
 
     async def __call__(self, request: Request) -> Response:
         return await self._front.respond(request)

@@ -13,6 +13,7 @@ from kvmem_core import limits
 from kvmem_core.cli.common import default_model, engine_options, printable
 from kvmem_core.config import parse_size
 from kvmem_core.server.access import Access, gather_keys
+from kvmem_core.server.defaults import request_defaults
 
 
 @click.command(context_settings={"show_default": True})
@@ -60,6 +61,12 @@ from kvmem_core.server.access import Access, gather_keys
     default=20.0,
     help="How long running requests may go on after SIGTERM.",
 )
+@click.option(
+    "--volatile",
+    metavar="REGEX",
+    help="The text of a system prompt that changes on every call, and is shown to the model last. "
+    "Default: a running clock. 'false' moves nothing.",
+)
 @click.option("--verbose", "-v", is_flag=True, help="Log what each turn reused, and why.")
 @engine_options
 def serve(
@@ -73,11 +80,13 @@ def serve(
     allow_host: Sequence[str],
     max_requests: int,
     drain_seconds: float,
+    volatile: str | None,
     verbose: bool,
     **options: Any,
 ) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, with a dashboard."""
     access = Access.parse(host, gather_keys(api_key, api_key_file), allow_host)
+    defaults = request_defaults(volatile)
     try:
         from kvmem_core.server import run
         from kvmem_core.server.app import create_app
@@ -97,7 +106,9 @@ def serve(
         run.listen(host, port) as listener,
         contextlib.closing(Models.open(names, allowance, **options)) as models,
     ):
-        app = create_app(models, access, max_requests=max_requests, embedding_model=embedding_model)
+        app = create_app(
+            models, access, max_requests=max_requests, embedding_model=embedding_model, **defaults
+        )
         server = run.Server(app, models, drain_seconds)
         url = run.url_of(listener)
         dashboard = f"{url}/"

@@ -14,6 +14,7 @@ from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import KVMemError
 from kvmem_core.server.access import Access
 from kvmem_core.server.caller import Caller
+from kvmem_core.server.defaults import request_defaults
 from kvmem_core.server.http.answers import as_error
 from kvmem_core.server.http.failures import RefusedError
 from kvmem_core.server.http.sending import Sender
@@ -48,6 +49,7 @@ def create_app(
     *,
     max_requests: int = limits.MAX_QUEUED_REQUESTS,
     embedding_model: str | None = None,
+    volatile: str | bool | None = None,
 ) -> FastAPI:
     """Build the ASGI app for an engine, or for several. Whoever opened them closes them.
 
@@ -61,7 +63,9 @@ def create_app(
     for router in ROUTERS:
         app.include_router(router)
     app.add_exception_handler(HTTPException, _no_route)
-    app.state.service = Service(models, access or Access(), max_requests)
+    app.state.service = Service(
+        models, access or Access(), max_requests, request_defaults(volatile)
+    )
     app.add_middleware(_Guard, service=app.state.service)
     return app
 

@@ -100,10 +100,13 @@ class Caller:
                 view.failures.appendleft(failure)
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Check a request's options, and fill in the namespace."""
+        """Check a request's options, and fill in the namespace and the server's defaults."""
         self.asked = given
         Options.parse(given)  # a name such as `self` must not reach a call's keywords
         options = {**given, "namespace": self.namespace(given.get("namespace"))}
+        for name, default in self.service.defaults.items():
+            if options.get(name) is None:
+                options[name] = default
         self.asked = options
         return options
 

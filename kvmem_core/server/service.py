@@ -1,7 +1,8 @@
 """What all of a server's requests share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import anyio
 
@@ -16,10 +17,13 @@ _STATUS_THREADS = 4
 class Service:
     """Only the event loop's thread changes it."""
 
-    def __init__(self, models: Models, access: Access, max_requests: int) -> None:
+    def __init__(
+        self, models: Models, access: Access, max_requests: int, defaults: Mapping[str, Any]
+    ) -> None:
         self.models = models
         self.access = access
         self.max_requests = max_requests
+        self.defaults = defaults
         self.token_files = TokenFiles(access.token)
         # None sees everything. A namespace has a view of its own only if a key is tied to it.
         self.activity = {view: Activity() for view in (None, *access.namespaces)}

@@ -7,6 +7,7 @@ from kvmem_core.cli import main
 from kvmem_core.server import run
 from kvmem_core.server.access import Access
 from kvmem_core.server.app import ROUTERS
+from kvmem_core.server.defaults import request_defaults
 from kvmem_core.server.routes import status as status_routes
 from tests.server.running import as_owner, in_thread, serving
 from tests.server.samples import COMPLETIONS, HELLO, metrics
@@ -172,3 +173,8 @@ def test_the_dashboard_lists_a_bounded_number_of_agents(url, http, monkeypatch):
             client.chat(HELLO, agent=agent, max_tokens=1)
     seen = http.get("/v1/dashboard", headers=bearer("master")).json()
     assert [agent["id"] for agent in seen["agents"]] == ["newer"] and seen["tiers"]["hot"] >= 2
+
+
+def test_a_wrong_volatile_is_refused_at_the_start(command):
+    assert "not a regular expression" in command("--volatile", "(")
+    assert request_defaults("False") == {"volatile": False}

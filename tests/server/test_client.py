@@ -12,7 +12,7 @@ import pytest
 
 import kvmem
 from kvmem import Client, Engine
-from tests.server.running import serving
+from tests.server.running import in_thread, serving
 from tests.server.samples import HELLO, ODD_NAMES, WEATHER, at_least
 from tests.tiny import ask, conversation, text
 
@@ -263,3 +263,16 @@ def test_the_fixture_starts_one_server_for_each_pair(serve, tiny, tmp_path):
 def test_a_client_loads_neither_mlx_nor_the_server():
     code = "import sys, kvmem; kvmem.Client; print({'mlx', 'fastapi'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_volatile_comes_from_the_request_or_else_from_the_server(tiny):
+    messages = conversation("Ticket 4711. Be brief.", "Hello")
+    with (
+        Engine(tiny(), disk_budget=0) as engine,
+        in_thread(engine, volatile=r"Ticket \d+") as url,
+        Client(url) as client,
+    ):
+        shown = [client.render(messages, volatile=asked) for asked in (None, False, "brief")]
+        wanted = (r"Ticket \d+", False, "brief")
+        assert shown == [engine.render(messages, volatile=each) for each in wanted]
+        assert len(set(shown)) == 3

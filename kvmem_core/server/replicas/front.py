@@ -30,12 +30,15 @@ _HEALTH_SECONDS = 10
 
 
 class Front:
-    """`namespace` is the engines' default."""
+    """`namespace` and the request options `defaults` are those that the replicas fill in."""
 
-    def __init__(self, replicas: Replicas, access: Access, namespace: str) -> None:
+    def __init__(
+        self, replicas: Replicas, access: Access, namespace: str, defaults: Mapping[str, Any]
+    ) -> None:
         self._replicas = replicas
         self._access = access
         self._namespace = namespace
+        self._defaults = defaults
 
     async def respond(self, request: Request) -> Response:
         try:
@@ -46,7 +49,8 @@ class Front:
             return Response(status_code=499)
 
     async def _respond(self, request: Request) -> Response:
-        scope, headers = request.scope, request.headers
+        scope = request.scope
+        headers = request.headers
         self._access.check_site(headers)
         path = scope["path"].removeprefix(scope["root_path"])
         route = f"{request.method} {path}"
@@ -70,7 +74,8 @@ class Front:
         records = await self._records(call, fields) if path.startswith("/v1/responses") else {}
         call.scope[RECORDS_IN_SCOPE] = records
         session = headers.get("x-session-id")
-        key = await asyncio.to_thread(routing_key, path, fields, session, namespace, records)
+        filled = {**self._defaults, **fields}
+        key = await asyncio.to_thread(routing_key, path, filled, session, namespace, records)
         if path == "/v1/agents/fork":
             return await self._fork(route, key, call)
         return _Relayed(self._replicas.one(key, call))

@@ -12,6 +12,7 @@ from kvmem_core import limits
 from kvmem_core.config import Config, EngineArguments
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.server.access import Access, gather_keys
+from kvmem_core.server.defaults import request_defaults
 from kvmem_core.validation import must_be, reject_unknown, validate
 
 _MOST = limits.MAX_QUEUED_REQUESTS
@@ -32,6 +33,7 @@ class _Arguments(BaseModel):
     api_key: _Texts = ()
     allow_host: _Texts = ()
     max_requests: Annotated[int, Field(ge=1, le=_MOST), must_be(f"between 1 and {_MOST}")] = _MOST
+    volatile: Any = None
     num_replicas: Annotated[int, Field(ge=1)] = 1
     num_cpus: Annotated[float, Field(ge=0)] = 1
     num_gpus: Annotated[float, Field(ge=0)] | None = None
@@ -46,6 +48,7 @@ class Settings:
     engine: dict[str, Any] = field(repr=False)
     access: Access
     max_requests: int
+    defaults: dict[str, Any]
     num_replicas: int
     num_cpus: float
     num_gpus: float | None
@@ -69,6 +72,7 @@ class Settings:
             engine=engine,
             access=Access.parse(keys=keys, hosts=own.allow_host),
             max_requests=own.max_requests,
+            defaults=request_defaults(own.volatile),
             num_replicas=own.num_replicas,
             num_cpus=own.num_cpus,
             num_gpus=own.num_gpus,
