@@ -3,9 +3,10 @@
 import json
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,19 @@ _POOLINGS = {
     "pooling_mode_lasttoken": "LAST_TOKEN",
 }
 
-_loaded: dict[str, Any] = {}
+# A model stays loaded while an embedder holds it. The last one to be loaded also stays until an
+# embedder closes it, since many programs build a new embedder for every call.
+_loaded: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_latest: dict[str, Any] = {}
 _loading = threading.Lock()
+
+
+class _Window(NamedTuple):
+    """As much of a text as fits the model's context."""
+
+    row: int  # the text's index
+    text: str
+    tokens: int
 
 
 class Embedder:
@@ -30,15 +42,18 @@ class Embedder:
 
     `model` is a name on fastembed's list, or the Hugging Face id or folder of a
     sentence-transformers model with ONNX weights. It defaults to `KVMEM_EMBEDDING_MODEL`, and then
-    to all-MiniLM-L6-v2. A process loads each model once, however many embedders use it.
+    to all-MiniLM-L6-v2. Embedders of one model share one loaded copy.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None) -> None:
-        self.model = os.fspath(model or os.environ.get("KVMEM_EMBEDDING_MODEL") or DEFAULT_MODEL)
-        with _loading:
-            if self.model not in _loaded:
-                _loaded[self.model] = _load(self.model)
-        self.dimensions: int = _loaded[self.model].embedding_size
+        self.model = self.resolve(model)
+        self._held: Any = None
+        self.dimensions: int = self._runner().embedding_size
+
+    @staticmethod
+    def resolve(model: str | os.PathLike[str] | None = None) -> str:
+        """Return the name of the model that `Embedder(model)` would load."""
+        return os.fspath(model or os.environ.get("KVMEM_EMBEDDING_MODEL") or DEFAULT_MODEL)
 
     def embed(self, texts: Sequence[str], *, query: bool = False) -> NDArray[np.float32]:
         """Return one row of unit length for each text.
@@ -46,31 +61,63 @@ class Embedder:
         A text beyond the model's context is embedded in windows, and gets their mean, weighted by
         length. `query=True` marks search queries, which some models treat differently.
         """
-        runner, split = _loaded[self.model], self._split(texts)
-        windows = [(row, *window) for row, windows in enumerate(split) for window in windows]
+        runner = self._runner()
+        windows = self._windows(texts)
         run = runner.query_embed if query else runner.passage_embed
-        rows = np.zeros((len(split), self.dimensions), np.float32)
-        for (row, _, tokens), vector in zip(windows, run([w[1] for w in windows]), strict=True):
-            rows[row] += tokens * vector
+        vectors = run([window.text for window in windows])
+        rows = np.zeros((len(texts), self.dimensions), np.float32)
+        for window, vector in zip(windows, vectors, strict=True):
+            rows[window.row] += window.tokens * vector
         return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12)
 
     def count_tokens(self, texts: Sequence[str]) -> int:
         """Count the tokens that `embed` would read for these texts."""
-        return sum(tokens for windows in self._split(texts) for _, tokens in windows)
+        return sum(window.tokens for window in self._windows(texts))
 
-    def _split(self, texts: Sequence[str]) -> list[list[tuple[str, int]]]:
-        """Cut each text into windows, with their token counts. fastembed would drop the rest."""
+    def close(self) -> None:
+        """Free the model, unless another embedder uses it. A later call loads it again."""
+        self._held = None
+        _latest.pop(self.model, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        """Copy and pickle the name alone."""
+        return type(self), (self.model,)
+
+    def _runner(self) -> Any:
+        runner = self._held
+        if runner is None:
+            runner = self._held = _shared(self.model)
+        return runner
+
+    def _windows(self, texts: Sequence[str]) -> list[_Window]:
+        """Cut each text into windows. fastembed would drop all but the first."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InvalidRequestError("texts must be a list of strings")
-        tokenizer, split = _loaded[self.model].model.tokenizer, []
-        for given in texts:
+        tokenizer = self._runner().model.tokenizer
+        windows = []
+        for row, given in enumerate(texts):
             text = given.encode(errors="replace").decode()  # half an emoji stops the tokenizer
             first = tokenizer.encode(text)
-            parts = [first, *first.overflowing]
-            pieces = [_span(text, part) for part in parts] if len(parts) > 1 else [text]
-            tokens = [sum(part.attention_mask) for part in parts]
-            split.append(list(zip(pieces, tokens, strict=True)))
-        return split
+            for encoding in (first, *first.overflowing):
+                piece = _span(text, encoding) if first.overflowing else text
+                windows.append(_Window(row, piece, sum(encoding.attention_mask)))
+        return windows
+
+
+def _shared(model: str) -> Any:
+    with _loading:
+        runner = _loaded.get(model)
+        if runner is None:
+            runner = _loaded[model] = _load(model)
+            _latest.clear()
+            _latest[model] = runner
+        return runner
 
 
 def _span(text: str, encoding: Any) -> str:
@@ -97,7 +144,7 @@ def _load(model: str) -> Any:
         folder = _locate(model)
         pooling = "MEAN" if model == DEFAULT_MODEL else _pooling(folder)
         size = _read(folder / "config.json")["hidden_size"]
-        # fastembed cannot forget a name, and a load that failed may be tried again.
+        # A fresh name each time: fastembed refuses one that it has seen, even in a failed load.
         name = f"kvmem/{len(listed)}"
         TextEmbedding.add_custom_model(name, PoolingType(pooling), True, ModelSource(model), size)
         return TextEmbedding(name, HF_HUB_CACHE, specific_model_path=str(folder))
@@ -110,11 +157,13 @@ def _locate(model: str) -> Path:
     """Find the model's folder. One that is already downloaded needs no network."""
     import huggingface_hub
 
-    if (folder := Path(model).expanduser()).is_dir():
+    folder = Path(model).expanduser()
+    if folder.is_dir():
         return folder
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(model, _WEIGHTS), str):
+    cached = huggingface_hub.try_to_load_from_cache(model, _WEIGHTS)
+    if isinstance(cached, str):
         return Path(cached).parent.parent
-    # The weights come last, so that they stand for a whole download.
+    # The weights come last, so that finding them means that the download is complete.
     huggingface_hub.snapshot_download(model, allow_patterns="*.json")
     return Path(huggingface_hub.snapshot_download(model, allow_patterns=f"{_WEIGHTS}*"))
 

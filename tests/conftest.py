@@ -91,10 +91,10 @@ def serve():
 @pytest.fixture(scope="module", autouse=True)
 def close_engines():
     """Those that the adapters share."""
-    from kvmem._adapter import shared
+    from kvmem._engines import close_all
 
     yield
-    shared.close()
+    close_all()
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@ from pydantic import BaseModel
 
 from kvmem import InvalidToolCall, Reply
 
+_CUE = {"role": "user", "content": "Continue."}
+
 
 def with_cues(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Add "Continue." after an assistant's message that nobody answered.
@@ -17,9 +19,16 @@ def with_cues(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     cued = []
     for index, message in enumerate(messages):
         cued.append(message)
-        if all(m.get("role") == "assistant" for m in messages[index : index + 2]):
-            cued.append({"role": "user", "content": "Continue."})
+        is_last = index == len(messages) - 1
+        unanswered = is_last or messages[index + 1].get("role") == "assistant"
+        if message.get("role") == "assistant" and unanswered:
+            cued.append(_CUE)
     return cued
+
+
+def without_last_cue(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Undo `with_cues` at the end, for a history that is primed and not yet answered."""
+    return messages[:-1] if messages and messages[-1] is _CUE else messages
 
 
 def to_tool_choice(choice: Any) -> Any:
@@ -39,7 +48,8 @@ def to_response_format(output: Any) -> Any:
 
 def resolve_logprobs(options: dict[str, Any]) -> None:
     """Fold OpenAI's `logprobs` switch into `top_logprobs`, the engine's one option for both."""
-    if (wanted := options.pop("logprobs")) is not None:
+    wanted = options.pop("logprobs")
+    if wanted is not None:
         options["top_logprobs"] = (options["top_logprobs"] or 0) if wanted else None
 
 
@@ -48,13 +58,20 @@ def calls_of(reply: Reply) -> list[tuple[str, str, str]]:
 
     The frameworks answer such arguments with an error result, and run nothing.
     """
-    calls = [(c.id, c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in reply.tool_calls]
-    return calls + [(c.id, c.name or "unknown", _not_json(c)) for c in reply.invalid_tool_calls]
+    valid = [
+        (call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
+        for call in reply.tool_calls
+    ]
+    invalid = [
+        (call.id, call.name or "unknown", _not_json(call)) for call in reply.invalid_tool_calls
+    ]
+    return valid + invalid
 
 
 def _not_json(call: InvalidToolCall) -> str:
+    """Return the call's arguments, with its error appended if they would parse as JSON."""
     try:
-        json.loads(call.arguments or "{}")  # CrewAI reads none at all as an empty object
+        json.loads(call.arguments or "{}")  # CrewAI reads empty arguments as {}
     except ValueError:
         return call.arguments
     return f"{call.arguments} ({call.error})"

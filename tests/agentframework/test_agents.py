@@ -73,9 +73,9 @@ async def test_other_callers_get_other_ids(client):
     await Agent(model, "Be brief.").run("Hello")
     await Agent(model, name="named").run("Hello", options={"agent": "user-7"})
     response = await model.get_response(HELLO)
-    assert response.additional_properties["kvmem"]["agent"] == "agent-framework/default"
-    [hashed] = ids(model) - {"user-7", "agent-framework/default"}
-    assert hashed.startswith("agent-framework/system-") and len(ids(model)) == 3
+    direct = model.engine.chat([{"role": "user", "content": HELLO[0].text}], max_tokens=1)
+    assert response.additional_properties["kvmem"]["agent"] == direct.cache.agent
+    assert {"user-7", direct.cache.agent} < ids(model) and len(ids(model)) == 3
     await Agent(client(agent="fixed"), name="named").run("Hello")
     assert "fixed" in ids(model)
 
@@ -237,3 +237,20 @@ def test_a_saved_client_keeps_its_options_and_not_its_key():
     assert "secret" not in saved and KVMemChatClient.from_json(saved).to_dict()["top_k"] == 3
     with pytest.raises(ValidationError, match="max_token"):
         KVMemChatClient("a/b", max_token=3)
+
+
+async def test_priming_reaches_the_agent_that_calls_later(client):
+    model = client()
+    clerk = Agent(model, "Be brief. " * 30, name="clerk")
+    primed = await model.prime(name=clerk.name, options=clerk.default_options)
+    response = await clerk.run("Hello")
+    assert ids(model) == {primed.cache.agent} == {"agent-framework/clerk"}
+    assert response.usage_details["cache_read_input_token_count"] >= 256
+
+
+async def test_an_agents_block_leaves_its_client_open(client):
+    model = client(max_batch=3)  # an engine of its own
+    engine = model.engine
+    async with Agent(model, name="clerk") as clerk:
+        await clerk.run("Hello")
+    assert not engine.closed

@@ -53,7 +53,8 @@ async def test_a_fixed_id_and_a_call_from_no_agent(client, turns):
     fixed, one, two, again = ids(turns)
     assert fixed == "mine"
     assert one == again != two
-    assert one.startswith("system-")
+    messages = [{"role": "system", "content": "One."}, {"role": "user", "content": "?"}]
+    assert one == client().engine.chat(messages, max_tokens=1).cache.agent
 
 
 async def test_a_core_agent_is_named_by_its_type_and_key(client, turns):
@@ -191,3 +192,13 @@ async def test_a_real_model_calls_a_tool_and_returns_an_object(client, smol):
     result = await forecaster.run(task="What is the weather in Paris?")
     assert asked == ["Paris"]
     assert isinstance(result.messages[-1].content, Forecast)
+
+
+async def test_priming_reaches_the_agent_that_calls_later(client, turns):
+    model = client()
+    briefing = "Be brief. " * 30
+    primed = await model.prime([SystemMessage(content=briefing)], name="ann")
+    await AssistantAgent("ann", model, system_message=briefing).run(task="Hello")
+    [turn] = turns()
+    assert turn["cache_id"] == primed.cache.agent == "autogen/ann"
+    assert turn["cached_tokens"] >= 256

@@ -63,7 +63,7 @@ async def test_an_engine_is_used_as_it_is_and_never_replaced(saying):
         model = KVMemChatCompletionClient(engine)
         saved = json.loads(model.dump_component().model_dump_json())
         assert ChatCompletionClient.load_component(saved).engine is engine
-        assert KVMemChatCompletionClient(engine=engine).engine is engine
+        assert KVMemChatCompletionClient(model=engine).engine is engine
         assert (await model.create(HELLO)).content == "Hello there"
         await model.close()
         assert not engine.closed

@@ -48,7 +48,7 @@ def test_the_model_that_answered_is_reported(serve, saying, tmp_path, events):
 
 def test_an_engine_is_used_as_it_is(saying):
     with kvmem.Engine(saying("All", " done"), disk_budget=0) as engine:
-        copied = crew(KVMemLLM(engine), planning_llm=KVMemLLM(engine=engine)).copy()
+        copied = crew(KVMemLLM(engine), planning_llm=KVMemLLM(model=engine)).copy()
         assert copied.agents[0].llm.engine is copied.planning_llm.engine is engine
         assert copied.kickoff().raw == "All done"
         assert [agent.id for agent in engine.agents.list()] == ["crewai/Clerk"]

@@ -77,10 +77,11 @@ def test_an_id_is_the_role_before_interpolation(llm, speakers):
 def test_a_lone_agent_a_fixed_id_and_a_call_from_no_agent(llm, speakers):
     assert agent("Clerk", llm()).kickoff("Hello").raw == "All done"
     solo(agent("Clerk", llm(agent="mine")))
-    llm().call([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}])
+    brief = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    llm().call(brief)
     lone, fixed, direct = speakers()
     assert (lone, fixed) == ("crewai/Clerk", "mine")
-    assert direct.startswith("crewai/system-")
+    assert direct == llm().engine.chat(brief, max_tokens=1).cache.agent
 
 
 def test_a_manager_delegates(llm, saying, speakers):
@@ -249,3 +250,25 @@ def test_a_real_model_calls_a_tool_and_returns_an_object(llm, smol):
     result = solo(forecaster, description="What is the weather in Paris?", output_pydantic=Forecast)
     assert asked == ["Paris"]
     assert isinstance(result.pydantic, Forecast)
+
+
+def test_priming_computes_the_system_prompt_and_the_tools(llm):
+    @tool
+    def lookup(word: str) -> str:
+        """Look a word up."""
+        return word
+
+    model = llm(kv_bits=16)
+    clerk = Agent(role="Clerk", goal="Help.", backstory="Old. " * 60, llm=model, tools=[lookup])
+    primed = model.prime(clerk)
+    result = Crew(agents=[clerk], tasks=[task(clerk)]).kickoff()
+    assert primed.cache.agent == "crewai/Clerk"
+    assert result.token_usage.cached_prompt_tokens > primed.usage.prompt_tokens - 64 > 400
+
+
+def test_a_restored_role_keeps_the_inputs_out_of_its_id(llm, speakers):
+    analyst = agent("Tea and Rice Analyst", llm())
+    crew = Crew(agents=[analyst], tasks=[task(analyst)])
+    crew.checkpoint_inputs = {"topic": "Tea and Rice", "grade": "A"}
+    crew.kickoff()
+    assert speakers() == ["crewai/{topic} Analyst"]

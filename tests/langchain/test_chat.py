@@ -35,7 +35,7 @@ async def test_every_way_of_calling_gives_the_engines_reply(chat):
         assert reply.response_metadata["finish_reason"] == expected.finish_reason
         assert prompt_tokens(reply) == expected.usage.prompt_tokens
         assert reply.usage_metadata["output_tokens"] == expected.usage.completion_tokens
-        assert agent(reply) == "langchain/default"
+        assert not agent(reply).startswith("langchain/")
 
 
 def test_usage_and_metadata_tell_what_was_reused(chat):

@@ -59,7 +59,7 @@ def test_the_model_that_answered_is_reported(serve, saying, tmp_path):
 async def test_an_engine_is_used_as_it_is(saying):
     with kvmem.Engine(saying("Hello", " there"), disk_budget=0, namespace="mine") as engine:
         model = ChatKVMem(model=engine)
-        twins = (ChatKVMem(engine=engine), copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
+        twins = (ChatKVMem(engine), copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
         assert all(twin.engine is engine for twin in twins)
         assert (await model.ainvoke("Hi", agent="a")).text == "Hello there"
         assert [(agent.namespace, agent.id) for agent in engine.agents.list()] == [("mine", "a")]

@@ -2,7 +2,7 @@
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware, wrap_model_call
+from langchain.agents.middleware import SummarizationMiddleware, dynamic_prompt, wrap_model_call
 from langchain_core.messages import HumanMessage, SystemMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -10,7 +10,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send
 
-from tests.langchain.helpers import PAGE, Recorder, agent, joined, prompt_tokens, reused
+from tests.langchain.helpers import PAGE, Recorder, agent, joined, prompt_tokens, reused, weather
 from tests.tiny import text
 
 HELLO = {"messages": [HumanMessage("Hello")]}
@@ -110,9 +110,30 @@ def test_named_and_unnamed_agents(chat):
 
     poet, judge = (create_agent(model, system_prompt=role) for role in ("Rhyme.", "Judge."))
     (poets,) = agents_of(poet)
-    assert poets.startswith("langchain/system-")
+    messages = [{"role": "system", "content": "Rhyme."}, {"role": "user", "content": "Hello"}]
+    assert poets == model.engine.chat(messages, max_tokens=1).cache.agent
     assert agents_of(poet) == [poets] != agents_of(judge)
-    assert agents_of(poet, thread_id="t") == [f"{poets}@t"]
+
+
+def test_a_thread_identifies_an_unnamed_agent_whose_system_prompt_changes(chat):
+    @dynamic_prompt
+    def retrieved(request):
+        return f"Answer from this: {text(40, len(request.messages))}"
+
+    rag = create_agent(chat(), middleware=[retrieved], checkpointer=InMemorySaver())
+    turns = [agents_of(rag, thread_id=name) for name in ("t", "t", "u")]
+    assert turns == [["langchain/model@t"], ["langchain/model@t"], ["langchain/model@u"]]
+
+
+@pytest.mark.parametrize("name", ["researcher", None])
+def test_priming_reaches_the_agent_that_calls_later(chat, name):
+    model = chat()
+    briefing = text(300)
+    primed = model.prime([SystemMessage(briefing)], thread("t"), name=name, tools=[weather])
+    graph = create_agent(model, [weather], system_prompt=briefing, name=name)
+    reply = graph.invoke(HELLO, thread("t"))["messages"][1]
+    assert agent(reply) == primed.cache.agent
+    assert reused(reply) > primed.usage.prompt_tokens - PAGE > 300
 
 
 @pytest.mark.parametrize(("name", "expected"), [("helper", "tools/helper"), (None, "tools/boss")])

@@ -82,5 +82,25 @@ def test_bound_options_survive_binding_tools_and_schemas(chat):
 
 def test_configurable_fields(chat):
     model = chat().configurable_fields(agent=ConfigurableField(id="who"))
-    assert agent(model.invoke("Hi")) == "langchain/default"
+    assert agent(model.invoke("Hi")) == agent(chat().invoke("Hi"))
     assert agent(model.invoke("Hi", {"configurable": {"who": "chosen"}})) == "chosen"
+
+
+def test_what_chat_ollama_and_chat_openai_take(tiny):
+    model = ChatKVMem(tiny(), num_ctx=300, num_predict=-1, model_kwargs={"top_k": 1})
+    assert (model.engine.context_length, model.max_tokens, model.top_k) == (300, None, 1)
+    with pytest.raises(kvmem.ContextLengthError):
+        model.bind(num_ctx=20).invoke("x" * 30)
+    assert ChatKVMem(model_name="any").model == "any"
+    with pytest.raises(ValueError, match="top_k is given twice"):
+        ChatKVMem("any", top_k=2, model_kwargs={"top_k": 1})
+    with pytest.raises(ValidationError, match="top_kk"):
+        ChatKVMem("any", model_kwargs={"top_kk": 1})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"format": Verdict.model_json_schema()}, {"model_kwargs": {"response_format": Verdict}}],
+)
+def test_a_format_given_to_the_model_holds_for_every_reply(chat, options):
+    assert Verdict.model_validate_json(chat(max_tokens=200, **options).invoke("Hi").text)

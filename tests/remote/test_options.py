@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from kvmem import InvalidRequestError, StorageError, _adapter
-from kvmem._settings import Settings
+from kvmem import InvalidRequestError, StorageError
+from kvmem._settings import Settings, backend
 from tests.remote.helpers import entries, turn
 from tests.remote.s3 import HOST, free_ports
 
@@ -68,5 +68,5 @@ def test_it_needs_its_folder_a_disk_and_its_extra(machine, tmp_path, monkeypatch
 
 def test_the_adapters_pass_it_on(tiny, tmp_path, shared):
     settings = Settings(model=tiny(), cache_dir=tmp_path / "a", remote_cache=shared.as_uri())
-    turn(_adapter.backend(settings))
+    turn(backend(settings))
     assert entries(shared)

@@ -1,7 +1,9 @@
 """The chat client."""
 
+import asyncio
 import contextlib
 import inspect
+import traceback
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,13 +21,24 @@ from agent_framework.exceptions import ChatClientException, ChatClientInvalidReq
 from agent_framework.observability import ChatTelemetryLayer
 
 import kvmem
-from kvmem import _adapter
-from kvmem._settings import Settings
+from kvmem._adapter import cache_id
+from kvmem._settings import (
+    Closing,
+    ModelArgument,
+    Settings,
+    backend,
+    backend_async,
+    request_options,
+)
+from kvmem._shapes import without_last_cue
 from kvmem.agent_framework import _convert
 
 _FRAMEWORK_OPTIONS = (
-    *("middleware", "function_invocation_configuration"),
-    *("compaction_strategy", "tokenizer", "additional_properties"),
+    "middleware",
+    "function_invocation_configuration",
+    "compaction_strategy",
+    "tokenizer",
+    "additional_properties",
 )
 _CALLER = "kvmem_caller"
 
@@ -35,6 +48,7 @@ class KVMemChatClient(
     ChatMiddlewareLayer[Any],
     ChatTelemetryLayer[Any],
     BaseChatClient[Any],
+    Closing,
 ):
     """A local model that keeps a persistent KV cache for each agent, under the agent's name.
 
@@ -44,16 +58,43 @@ class KVMemChatClient(
 
     OTEL_PROVIDER_NAME: ClassVar[str] = "kvmem"
 
-    def __init__(self, model: _adapter.ModelArgument = None, **options: Any) -> None:
-        theirs = {name: options.pop(name) for name in _FRAMEWORK_OPTIONS if name in options}
+    def __init__(self, model: ModelArgument = None, **options: Any) -> None:
+        inherited = {name: options.pop(name) for name in _FRAMEWORK_OPTIONS if name in options}
         self._settings = Settings.model_validate({"model": model, **options})
+        self._lease = self._settings._lease
         self.model = self._settings.model
-        super().__init__(**theirs)
+        super().__init__(**inherited)
 
     @property
     def engine(self) -> "kvmem.Engine | kvmem.Client":
         """Shared by all adapters with the same engine options. The first use loads the model."""
-        return _adapter.backend(self._settings)
+        return backend(self._settings)
+
+    async def close(self) -> None:
+        """Save and free the engine, unless another adapter uses it. A later call opens it again."""
+        await asyncio.to_thread(self._lease.close)
+
+    async def __aexit__(self, *_: object) -> None:
+        # `async with Agent(client)` enters and leaves its client, which other agents may be using.
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        if not any(isinstance(caller, BaseAgent) for caller in callers):
+            await self.close()
+
+    async def prime(
+        self,
+        messages: Sequence[Message] = (),
+        *,
+        name: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> kvmem.Reply:
+        """Compute and store the start of a prompt, for the agent called `name`.
+
+        `options` has the agent's `instructions` and `tools`, as its `default_options` do.
+        """
+        chat, request = self._request(messages, options or {}, name)
+        with _as_framework_errors():
+            engine = await backend_async(self._settings)
+            return await asyncio.to_thread(engine.prime, without_last_cue(chat), **request)
 
     def get_response(  # type: ignore[override]
         self,
@@ -82,34 +123,42 @@ class KVMemChatClient(
     def _inner_get_response(
         self, *, messages: Sequence[Message], stream: bool, options: Mapping[str, Any], **extra: Any
     ) -> Any:
-        name, settings, id = extra.get(_CALLER), self._settings, uuid.uuid4().hex
+        settings = self._settings
+        response_id = uuid.uuid4().hex
         output = options.get("response_format")
-        with _as_framework_errors():
-            chat = _convert.to_messages(messages, options.get("instructions"), name)
-            agent = settings.agent or _adapter.cache_id("agent-framework", [name or ""], chat)
-            request: dict[str, Any] = {"agent": agent}
-            request |= _adapter.request_options(settings) | _convert.to_options(options)
+        chat, request = self._request(messages, options, extra.get(_CALLER))
 
         async def updates() -> AsyncIterator[ChatResponseUpdate]:
             with _as_framework_errors():
-                engine = await _adapter.backend_async(settings)
+                engine = await backend_async(settings)
                 async with contextlib.aclosing(engine.astream(chat, **request)) as chunks:
                     async for chunk in chunks:
-                        if (update := _convert.to_update(chunk, id)).contents:
+                        update = _convert.to_update(chunk, response_id)
+                        if update.contents:
                             yield update
 
         async def response() -> ChatResponse[Any]:
             with _as_framework_errors():
-                engine = await _adapter.backend_async(settings)
+                engine = await backend_async(settings)
                 reply = await engine.achat(chat, **request)
             whole = kvmem.Chunk(reply.text, reply.reasoning, reply.tool_calls, reply)
             return self._finalize_response_updates(
-                [_convert.to_update(whole, id)], response_format=output
+                [_convert.to_update(whole, response_id)], response_format=output
             )
 
         if stream:
             return self._build_response_stream(updates(), response_format=output)
         return response()
+
+    def _request(
+        self, messages: Sequence[Message], options: Mapping[str, Any], name: str | None
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Return the messages and the keywords for the engine, in a call by the agent `name`."""
+        with _as_framework_errors():
+            chat = _convert.to_messages(messages, options.get("instructions"), name)
+            request = request_options(self._settings) | _convert.to_options(options)
+        request.setdefault("agent", cache_id("agent-framework", [name]))
+        return chat, request
 
 
 def _calling_agent() -> str | None:
@@ -120,7 +169,8 @@ def _calling_agent() -> str | None:
     """
     frame = inspect.currentframe()
     while frame and not frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        if isinstance(owner := frame.f_locals.get("self"), BaseAgent):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, BaseAgent):
             return owner.name
         frame = frame.f_back
     return None

@@ -20,9 +20,9 @@ from kvmem import Chunk, InvalidRequestError, Reply, _shapes
 
 # What the framework keeps in a history for itself, and not for the model.
 _BOOKKEEPING = ("usage", "error", "function_approval_request", "function_approval_response")
-_READ = ("text", "text_reasoning", "function_call", "function_result", *_BOOKKEEPING)
+_SUPPORTED = ("text", "text_reasoning", "function_call", "function_result", *_BOOKKEEPING)
 # Options that cannot change a reply. A client has one model, so `model` is among them.
-_IGNORED = ("instructions", "model", "metadata", "user", "store")
+_IGNORED = ("instructions", "model", "metadata", "store")
 _FORMATS = ("text", "json_object", "json_schema")
 
 
@@ -40,7 +40,7 @@ def _turns(message: Message, agent: str | None) -> Iterator[dict[str, Any]]:
 
     for content in message.contents:
         for part in (content, *(content.items or ())):  # a tool's result has parts of its own
-            if part.type not in _READ:
+            if part.type not in _SUPPORTED:
                 kind = part.media_type or part.type
                 raise InvalidRequestError(f"a message holds {kind}, and kvmem reads text only")
     for result in contents("function_result"):
@@ -48,18 +48,18 @@ def _turns(message: Message, agent: str | None) -> Iterator[dict[str, Any]]:
     texts = [content.text or "" for content in contents("text")]
     calls = [
         {
-            "id": c.call_id,
+            "id": call.call_id,
             "type": "function",
-            "function": {"name": c.name, "arguments": c.arguments},
+            "function": {"name": call.name, "arguments": call.arguments},
         }
-        for c in contents("function_call")
+        for call in contents("function_call")
     ]
     if not texts and not calls:
         return
     turn: dict[str, Any] = {"role": message.role, "content": "\n".join(texts)}
     # In a workflow, other agents' replies arrive as the assistant's. They are not this one's words.
-    foreign = agent and message.author_name not in (None, agent) and not calls
-    if message.role == "user" or (message.role == "assistant" and foreign):
+    by_another_agent = agent and message.author_name not in (None, agent) and not calls
+    if message.role == "user" or (message.role == "assistant" and by_another_agent):
         turn |= {"role": "user", "name": message.author_name}
     elif message.role == "assistant":
         reasoning = "".join(content.text or "" for content in contents("text_reasoning"))
@@ -124,14 +124,17 @@ def to_update(chunk: Chunk, id: str) -> ChatResponseUpdate:
     update = ChatResponseUpdate(contents=contents, role="assistant", response_id=id, message_id=id)
     if reply := chunk.reply:
         update.contents += _ending(reply)
-        update.model, update.finish_reason = reply.model, reply.finish_reason
+        update.model = reply.model
+        update.finish_reason = reply.finish_reason
         update.additional_properties = {"kvmem": dataclasses.asdict(reply.cache)}
         update.raw_representation = reply
     return update
 
 
 def _ending(reply: Reply) -> list[Content]:
-    # As a function call, unreadable arguments would run a tool whose parameters all have defaults.
+    """Return what only the last chunk has: the invalid calls, and the usage."""
+    # An invalid call becomes an error. As a function call with unreadable arguments, it would
+    # still run a tool whose parameters all have defaults.
     invalid = [
         Content.from_error(
             message=f"the call to {call.name or 'a tool'} is invalid: {call.error}",

@@ -20,8 +20,16 @@ from autogen_core.tools import Tool, ToolSchema
 from pydantic import BaseModel, field_validator
 
 import kvmem
-from kvmem import _adapter, _shapes
-from kvmem._settings import Settings
+from kvmem import _shapes
+from kvmem._adapter import cache_id
+from kvmem._settings import (
+    Closing,
+    ModelArgument,
+    Settings,
+    backend,
+    backend_async,
+    request_options,
+)
 from kvmem.autogen import _convert, _identity
 
 T = TypeVar("T")
@@ -52,7 +60,7 @@ class Config(Settings):
         return _convert.to_response_format(value)
 
 
-class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
+class KVMemChatCompletionClient(ChatCompletionClient, Component[Config], Closing):
     """A local model that keeps a persistent KV cache for each agent.
 
     `model` is a Hugging Face id or a folder, which the first call loads, or an `Engine` or a
@@ -63,14 +71,15 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
     component_config_schema = Config
     component_provider_override = "kvmem.autogen.KVMemChatCompletionClient"
 
-    def __init__(self, model: _adapter.ModelArgument = None, **options: Any) -> None:
+    def __init__(self, model: ModelArgument = None, **options: Any) -> None:
         self._config = Config.model_validate({"model": model, **options})
+        self._lease = self._config._lease
         self._usage = RequestUsage(0, 0)
 
     @property
     def engine(self) -> "kvmem.Engine | kvmem.Client":
         """Shared by all adapters with the same engine options. The first use loads the model."""
-        return _adapter.backend(self._config)
+        return backend(self._config)
 
     async def create(
         self,
@@ -85,10 +94,10 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
         chat, options = self._request(messages, tools, tool_choice, json_output, extra_create_args)
 
         async def ask() -> kvmem.Reply:
-            engine = await _adapter.backend_async(self._config)
+            engine = await backend_async(self._config)
             return await engine.achat(chat, **options)
 
-        reply = await _start(ask(), cancellation_token)
+        reply = await _cancellable_task(ask(), cancellation_token)
         result = self._result(reply)
         _events.info(LLMCallEvent(messages=chat, **_event_fields(reply, result)))
         return result
@@ -123,7 +132,23 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
                     yield result
 
     async def close(self) -> None:
-        """Leaves the engine to the other clients. It saves and closes at interpreter exit."""
+        """Save and free the engine, unless another adapter uses it. A later call opens it again."""
+        await asyncio.to_thread(self._lease.close)
+
+    async def prime(
+        self,
+        messages: Sequence[LLMMessage],
+        *,
+        name: str | None = None,
+        tools: Sequence[Tool | ToolSchema] = (),
+    ) -> kvmem.Reply:
+        """Compute and store the start of a prompt, for the agent called `name`."""
+        agent = self._config.agent or cache_id("autogen", [name])
+        chat, options = self._request(
+            messages, tools, "auto", None, {"agent": agent} if agent else None
+        )
+        engine = await backend_async(self._config)
+        return await asyncio.to_thread(engine.prime, _shapes.without_last_cue(chat), **options)
 
     def actual_usage(self) -> RequestUsage:
         return self._usage
@@ -167,9 +192,10 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
         json_output: bool | type[BaseModel] | None,
         extra: Mapping[str, Any] | None,
     ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        config, chat = self._config, _convert.to_messages(messages)
-        options = _adapter.request_options(config) | {
-            "agent": config.agent or _adapter.cache_id("autogen", _identity.caller(messages), chat),
+        config = self._config
+        chat = _convert.to_messages(messages)
+        options = request_options(config) | {
+            "agent": config.agent or cache_id("autogen", _identity.caller(messages)),
             "stop": config.stop,
             "logprobs": config.logprobs,
             "top_logprobs": config.top_logprobs,
@@ -190,15 +216,15 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
     async def _chunks(
         self, chat: list[dict[str, Any]], options: dict[str, Any], token: CancellationToken | None
     ) -> AsyncGenerator[kvmem.Chunk, None]:
-        """Reads in a task of its own, which the token can cancel between chunks too."""
+        """Read the stream in its own task, so that the token also cancels it between chunks."""
         queue: asyncio.Queue[kvmem.Chunk | None] = asyncio.Queue()
 
         async def read() -> None:
-            engine = await _adapter.backend_async(self._config)
+            engine = await backend_async(self._config)
             async for chunk in engine.astream(chat, **options):
                 queue.put_nowait(chunk)
 
-        task = _start(read(), token)
+        task = _cancellable_task(read(), token)
         task.add_done_callback(lambda _: queue.put_nowait(None))
         try:
             while chunk := await queue.get():
@@ -217,7 +243,9 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config]):
         return _convert.to_result(reply)
 
 
-def _start(work: Coroutine[Any, Any, T], token: CancellationToken | None) -> "asyncio.Task[T]":
+def _cancellable_task(
+    work: Coroutine[Any, Any, T], token: CancellationToken | None
+) -> "asyncio.Task[T]":
     task = asyncio.create_task(work)
 
     def cancel() -> None:  # unlike `link_future`, this is safe from any thread
@@ -232,7 +260,7 @@ def _start(work: Coroutine[Any, Any, T], token: CancellationToken | None) -> "as
 
 
 def _event_fields(reply: kvmem.Reply, result: CreateResult) -> dict[str, Any]:
-    """AutoGen's usage has no field for these, so its event log carries them."""
+    """Return the fields of a log event. AutoGen's usage has no place for those of the cache."""
     return {
         "model": reply.model,
         "response": result.model_dump(),

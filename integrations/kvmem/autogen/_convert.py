@@ -9,6 +9,7 @@ from autogen_core.models import (
     AssistantMessage,
     ChatCompletionTokenLogprob,
     CreateResult,
+    FinishReasons,
     FunctionExecutionResultMessage,
     LLMMessage,
     RequestUsage,
@@ -36,8 +37,8 @@ def to_messages(messages: Sequence[LLMMessage]) -> list[dict[str, Any]]:
             converted.append(_assistant(message))
         elif isinstance(message, FunctionExecutionResultMessage):
             converted += [
-                {"role": "tool", "tool_call_id": _id(r.call_id), "content": r.content}
-                for r in message.content
+                {"role": "tool", "tool_call_id": _id(result.call_id), "content": result.content}
+                for result in message.content
             ]
         else:
             raise InvalidRequestError(
@@ -59,8 +60,10 @@ def _assistant(message: AssistantMessage) -> dict[str, Any]:
     thought = message.thought or ""
     if isinstance(message.content, str):
         return {"role": "assistant", "content": message.content, **_reasoning(thought)}
-    marks = (_REASONING_LENGTH.search(call.id) for call in message.content)
-    length = next((int(mark[1]) for mark in marks if mark), 0)
+    matches = (_REASONING_LENGTH.search(call.id) for call in message.content)
+    length = next((int(match[1]) for match in matches if match), 0)
+    reasoning = thought[:length]
+    text = thought[length:].removeprefix("\n\n")
     calls = [
         {
             "id": _id(call.id),
@@ -69,10 +72,7 @@ def _assistant(message: AssistantMessage) -> dict[str, Any]:
         }
         for call in message.content
     ]
-    text = thought[length:].removeprefix("\n\n")
-    return {"role": "assistant", "content": text, "tool_calls": calls} | _reasoning(
-        thought[:length]
-    )
+    return {"role": "assistant", "content": text, "tool_calls": calls, **_reasoning(reasoning)}
 
 
 def _reasoning(text: str) -> dict[str, Any]:
@@ -80,6 +80,7 @@ def _reasoning(text: str) -> dict[str, Any]:
 
 
 def _id(call_id: str) -> str:
+    """Return the id that the engine gave a call, without the length of its reasoning."""
     return _REASONING_LENGTH.sub("", call_id)
 
 
@@ -105,9 +106,11 @@ def to_result(reply: Reply) -> CreateResult:
         thought = "\n\n".join(filter(None, (reply.reasoning, reply.text)))
         if reply.reasoning:
             calls[0].id += f"-thought{len(reply.reasoning)}"
-    cut_short = reply.finish_reason == "length"
+    finish_reason: FinishReasons = "function_calls" if calls else "stop"
+    if reply.finish_reason == "length":
+        finish_reason = "length"
     return CreateResult(
-        finish_reason="length" if cut_short else "function_calls" if calls else "stop",
+        finish_reason=finish_reason,
         content=calls or reply.text,
         usage=RequestUsage(reply.usage.prompt_tokens, reply.usage.completion_tokens),
         cached=False,  # AutoGen means a stored response, not a reused prompt

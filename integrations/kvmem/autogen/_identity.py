@@ -11,12 +11,12 @@ _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def caller(messages: Sequence[LLMMessage]) -> list[str]:
-    """The parts of the cache id. Call it in the caller's own task."""
+    """Return the parts of the cache id. This reads the stack, so call it in the caller's task."""
     return _awaiting_agent() or _handler() or _last_speaker(messages)
 
 
 def _awaiting_agent() -> list[str]:
-    """The innermost agent whose method is awaiting this call.
+    """Name the innermost agent whose method is awaiting this call.
 
     Nothing else names a lone agent on its first turn, or the child of an AgentTool, for which
     the runtime reports the parent. A task's stack holds its own awaits only, so agents that
@@ -35,15 +35,17 @@ def _awaiting_agent() -> list[str]:
 
 
 def _handler() -> list[str]:
-    """A team's manager, or an agent written against autogen-core."""
+    """Name the runtime's current agent: a team's manager, or one written on autogen-core."""
     try:
         agent = MessageHandlerContext.agent_id()
     except RuntimeError:
         return []
     # A team adds its uuid to each type and uses it as the key. It is new in every run.
     name = agent.type.removesuffix(f"_{agent.key}")
-    return [name] if name != agent.type or agent.key == "default" else [name, agent.key]
+    in_team = name != agent.type
+    return [name] if in_team or agent.key == "default" else [name, agent.key]
 
 
 def _last_speaker(messages: Sequence[LLMMessage]) -> list[str]:
-    return [m.source for m in messages if isinstance(m, AssistantMessage)][-1:]
+    speakers = [message.source for message in messages if isinstance(message, AssistantMessage)]
+    return speakers[-1:]

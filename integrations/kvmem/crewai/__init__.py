@@ -4,11 +4,9 @@ from kvmem._adapter import needs_extra
 
 with needs_extra("crewai"):
     from kvmem.crewai._embedder import local_embedder
-    from kvmem.crewai._hosted import watch_for_hosted_defaults
     from kvmem.crewai._llm import KVMemLLM
     from kvmem.crewai._register import register
 
 register()
-watch_for_hosted_defaults()
 
 __all__ = ["KVMemLLM", "local_embedder"]

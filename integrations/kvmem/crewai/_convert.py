@@ -12,7 +12,7 @@ _MESSAGE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "
 
 
 def copy_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """CrewAI goes on changing its own list, and adds keys meant for other providers."""
+    """Copy a list that CrewAI goes on changing, without the keys meant for other providers."""
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     for index, message in enumerate(messages):
@@ -24,12 +24,15 @@ def copy_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str,
 
 
 def to_prompt(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Restore what CrewAI dropped beside calls, and cue a ReAct step, which ends on a reply."""
+    """Put back the text that CrewAI dropped beside tool calls, and add `with_cues`' cues.
+
+    A ReAct step needs one: CrewAI appends its observation to the assistant's own message.
+    """
     return _shapes.with_cues([_thoughts.restored(message) for message in messages])
 
 
 def to_tools(tools: Sequence[Any]) -> list[Any]:
-    """CrewAI's providers also take a bare function schema."""
+    """Wrap any bare function schema as a tool. CrewAI's own providers take both forms."""
     return [
         {"type": "function", "function": tool}
         if isinstance(tool, dict) and "name" in tool

@@ -1,5 +1,7 @@
 """Local embeddings for CrewAI's memory and knowledge."""
 
+import functools
+import hashlib
 import os
 from typing import Any
 
@@ -9,18 +11,36 @@ from crewai.rag.embeddings.providers.custom.embedding_callable import CustomEmbe
 import kvmem
 
 
-def local_embedder(model: str | os.PathLike[str] | None = None) -> Any:
-    """Return the `embedder=` that keeps the memory and knowledge of a crew on this machine.
+class LocalEmbeddings(CustomEmbeddingFunction):
+    """An embedding function for CrewAI. The model is loaded on first use."""
 
-    An `Agent`, a `Memory` and a `Knowledge` take it too. `model` is as for `kvmem.Embedder`. It
-    needs the extra `embeddings`.
+    def __init__(self, model: str | os.PathLike[str] | None = None) -> None:
+        self.model = kvmem.Embedder.resolve(model)
+
+    @functools.cached_property
+    def embedder(self) -> kvmem.Embedder:
+        return kvmem.Embedder(self.model)
+
+    @property
+    def tag(self) -> str:
+        """A name for this model's indexes, so that they hold no other model's vectors."""
+        return "kvmem_" + hashlib.sha256(self.model.encode()).hexdigest()[:8]
+
+    def __call__(self, input: Documents) -> Embeddings:
+        return list(self.embedder.embed(input))
+
+
+def local_embedder(model: str | os.PathLike[str] | None = None) -> Any:
+    """Return an `embedder=` for a `Crew`, an `Agent`, a `Memory` or a `Knowledge`.
+
+    `model` is as for `kvmem.Embedder`. A crew on kvmem needs this only to choose the model.
     """
-    # Loaded here, since a crew that cannot embed its knowledge goes on without it.
+    # Loaded here, since a crew that cannot embed its knowledge silently goes on without it.
     embedder = kvmem.Embedder(model)
 
     # CrewAI drops all of a custom provider's config but the class, so the class holds the model.
-    class LocalEmbeddings(CustomEmbeddingFunction):
+    class ChosenEmbeddings(CustomEmbeddingFunction):
         def __call__(self, input: Documents) -> Embeddings:
             return list(embedder.embed(input))
 
-    return {"provider": "custom", "config": {"embedding_callable": LocalEmbeddings}}
+    return {"provider": "custom", "config": {"embedding_callable": ChosenEmbeddings}}

@@ -7,25 +7,49 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from crewai import Agent
 from crewai.events.types.llm_events import LLMCallType
 from crewai.hooks.dispatch import HookAborted
 from crewai.llms.base_llm import BaseLLM, LLMCallBlockedError, llm_call_context
 from crewai.llms.context_window import CONTEXT_WINDOW_USAGE_RATIO
+from crewai.utilities.agent_utils import convert_tools_to_openai_schema
 from crewai.utilities.exceptions.context_window_exceeding_exception import (
     LLMContextLengthExceededError,
 )
 from pydantic import BaseModel, field_serializer, field_validator, model_validator
 
 import kvmem
-from kvmem import _adapter, _shapes
-from kvmem._settings import Settings
+from kvmem import _shapes
+from kvmem._adapter import cache_id
+from kvmem._settings import (
+    Closing,
+    ModelArgument,
+    Settings,
+    backend,
+    backend_async,
+    request_options,
+    with_engine_id,
+)
 from kvmem.crewai import _convert, _identity, _thoughts
 
 _SCHEME = "kvmem://"
 
+# Options that suit one job, and would spoil another. `additional_params` only repeats the rest.
+_FOR_ONE_JOB = {"agent", "response_format", "tool_choice", "stop", "additional_params"}
+# The options of the LLM that the process built last. They hold no engine.
+_latest_options: dict[str, Any] = {}
+
+
+def latest_llm() -> "KVMemLLM | None":
+    """Return an LLM like the one that the process built last, for a caller that has none."""
+    options = _latest_options
+    return KVMemLLM(**options) if options else None
+
 
 @dataclass
 class _Call:
+    """One call, as its events and hooks need it."""
+
     sender: dict[str, Any]  # `from_task` and `from_agent`, which every event carries
     functions: dict[str, Any] | None
     output: type[BaseModel] | dict[str, Any] | None
@@ -33,7 +57,7 @@ class _Call:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
+class KVMemLLM(Settings, BaseLLM, Closing):  # type: ignore[misc]
     """A local model that keeps a persistent KV cache for each agent.
 
     `model` is a Hugging Face id or a folder, which the first call loads, or an `Engine` or a
@@ -51,16 +75,19 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     parallel_tool_calls: bool | None = None
     response_format: type[BaseModel] | dict[str, Any] | None = None
 
-    def __init__(self, model: _adapter.ModelArgument = None, **options: Any) -> None:
+    def __init__(self, model: ModelArgument = None, **options: Any) -> None:
         super().__init__(model=model, **options)  # type: ignore[arg-type]
+        global _latest_options
+        names = self.model_fields_set - _FOR_ONE_JOB
+        _latest_options = {name: getattr(self, name) for name in names}
 
     @model_validator(mode="before")
     @classmethod
     def _validate_init_fields(cls, data: Any) -> Any:
-        """Replaces CrewAI's, which accepts any keyword and guesses a provider from the model."""
+        """Replace CrewAI's validator, which accepts any keyword and guesses a provider."""
         if not isinstance(data, dict):
             return data
-        data = _adapter.with_engine_id(data)
+        data = with_engine_id(data)
         data = (data.pop("additional_params", None) or {}) | data
         stop = data.pop("stop_sequences", None) or data.get("stop") or []
         data["stop"] = [stop] if isinstance(stop, str) else stop
@@ -77,7 +104,10 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
 
     @model_validator(mode="after")
     def _mirror_options(self) -> Self:
-        """`Crew.copy` keeps only BaseLLM's fields of a planning LLM, and this is one of them."""
+        """Repeat our options in `additional_params`, so that they survive `Crew.copy`.
+
+        That copies a planning LLM by BaseLLM's fields alone.
+        """
         own = type(self).model_fields.keys() - BaseLLM.model_fields.keys()
         self.additional_params = self.model_dump(include=own, exclude_defaults=True)
         return self
@@ -89,7 +119,27 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     @property
     def engine(self) -> "kvmem.Engine | kvmem.Client":
         """Shared by all adapters with the same engine options. The first use loads the model."""
-        return _adapter.backend(self)
+        return backend(self)
+
+    def close(self) -> None:
+        """Save and free the engine, unless another adapter uses it. A later call opens it again."""
+        self._lease.close()
+
+    async def aclose(self) -> None:
+        """Do what `close` does, off the event loop."""
+        await asyncio.to_thread(self.close)
+
+    def prime(self, agent: Agent) -> kvmem.Reply:
+        """Compute and store the agent's system prompt and tools, ahead of its first task."""
+        tools = list(agent.tools or ())
+        prompt, _, _ = agent._build_execution_prompt(tools)
+        if not prompt.get("system"):
+            raise kvmem.InvalidRequestError("this agent has no system prompt to prime")
+        messages = [{"role": "system", "content": prompt["system"].rstrip()}]
+        schemas = convert_tools_to_openai_schema(tools)[0] if self.native_tools else None
+        options = self._options(schemas, None)
+        options["agent"] = self.agent or cache_id("crewai", [_identity.role_of(agent)])
+        return self.engine.prime(messages, **options)
 
     def call(
         self,
@@ -125,8 +175,8 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     ) -> Any:
         sender = {"from_task": from_task, "from_agent": from_agent}
         call = _Call(sender, available_functions, response_model or self.response_format)
-        with self._reported(call, messages, tools, callbacks) as chat:
-            engine = await _adapter.backend_async(self)
+        with self._announced(call, messages, tools, callbacks) as chat:
+            engine = await backend_async(self)
             if not self._effective_stream():
                 return self._finish(call, await engine.achat(chat, **call.options))
             async with contextlib.aclosing(engine.astream(chat, **call.options)) as chunks:
@@ -153,12 +203,15 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
         return self.engine.count_tokens(chat, **options) if chat else 0
 
     def to_config_dict(self) -> dict[str, Any]:
-        """The scheme keeps `LLM(**config)` from sending `openai/gpt-oss-20b` to OpenAI."""
+        """Return the options. The model gets a scheme that no provider of CrewAI claims.
+
+        Otherwise `LLM(**config)` would take a name such as `openai/gpt-oss-20b` to OpenAI.
+        """
         config = self.model_dump(exclude={"api_key", "additional_params"}, exclude_none=True)
         return config | {"model": _SCHEME + self.model}
 
     def _options(self, tools: list[Any] | None, output: Any) -> dict[str, Any]:
-        options = _adapter.request_options(self)
+        options = request_options(self)
         if output:
             options["response_format"] = _shapes.to_response_format(output)
         else:  # a stop string could cut an object short
@@ -172,7 +225,7 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
     def _ask(
         self, call: _Call, messages: Any, tools: list[Any] | None, callbacks: list[Any] | None
     ) -> Any:
-        with self._reported(call, messages, tools, callbacks) as chat:
+        with self._announced(call, messages, tools, callbacks) as chat:
             if not self._effective_stream():
                 return self._finish(call, self.engine.chat(chat, **call.options))
             with contextlib.closing(self.engine.stream(chat, **call.options)) as chunks:
@@ -182,18 +235,19 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
             return self._finish(call, chunk.reply)
 
     @contextlib.contextmanager
-    def _reported(
+    def _announced(
         self, call: _Call, messages: Any, tools: list[Any] | None, callbacks: list[Any] | None
     ) -> Iterator[list[dict[str, Any]]]:
-        """Completes `call` and yields its prompt, between CrewAI's start and failure events."""
-        agent, task = call.sender["from_agent"], call.sender["from_task"]
+        """Fill in `call` and yield its prompt. Emit CrewAI's events for its start and failure."""
+        agent = call.sender["from_agent"]
+        task = call.sender["from_task"]
         with llm_call_context():
             self._emit_call_started_event(messages, tools, callbacks, call.functions, **call.sender)
             try:
                 call.messages = _convert.copy_messages(messages)
                 role = _identity.caller(call.messages, agent, task)
                 self._invoke_before_llm_call_hooks(call.messages, agent)  # type: ignore[arg-type]
-                name = self.agent or _adapter.cache_id("crewai", role, call.messages)
+                name = self.agent or cache_id("crewai", [role])
                 call.options = self._options(tools, call.output) | {"agent": name}
                 yield _convert.to_prompt(call.messages)
             except (HookAborted, LLMCallBlockedError) as denial:
@@ -210,7 +264,8 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
             self._emit_thinking_chunk_event(chunk.reasoning, **call.sender)
         if chunk.text:
             self._emit_stream_chunk_event(chunk.text, call_type=LLMCallType.LLM_CALL, **call.sender)
-        for index, tool_call in enumerate(_convert.to_calls(chunk.reply) if chunk.reply else ()):
+        tool_calls = _convert.to_calls(chunk.reply) if chunk.reply else []
+        for index, tool_call in enumerate(tool_calls):
             self._emit_stream_chunk_event(
                 tool_call["function"]["arguments"],
                 tool_call=tool_call | {"index": index},
@@ -219,13 +274,14 @@ class KVMemLLM(Settings, BaseLLM):  # type: ignore[misc]
             )
 
     def _finish(self, call: _Call, reply: kvmem.Reply) -> Any:
-        """Tool calls for the agent to run, a tool's result, an object, or text."""
+        """Return what CrewAI expects: tool calls to run, a tool's result, an object, or text."""
         usage = _convert.to_usage(reply)
         self._track_token_usage_internal(usage)
 
         # CrewAI's event takes the model's name from the LLM that emits it.
-        same = reply.model in ("", self.model)
-        source = self if same else self.model_copy(update={"model": reply.model})
+        source = self
+        if reply.model and reply.model != self.model:
+            source = self.model_copy(update={"model": reply.model})
 
         def completed(response: Any, kind: LLMCallType = LLMCallType.LLM_CALL) -> None:
             source._emit_call_completed_event(

@@ -1,12 +1,53 @@
-"""The places where CrewAI chooses a provider itself and has no hook for a new one."""
+"""The places where CrewAI chooses a provider itself. Most have no hook for a new one."""
 
+import logging
+import os
 from typing import Any
 
 from crewai import Crew
 from crewai.agents.agent_builder import base_agent
+from crewai.hooks.dispatch import HookAborted, InterceptionPoint
+from crewai.hooks.dispatch import register as register_hook
+from crewai.utilities import llm_utils
 from crewai.utilities.converter import Converter
 
-from kvmem.crewai._llm import KVMemLLM
+import kvmem
+from kvmem.crewai._knowledge import check_knowledge, keep_knowledge_local
+from kvmem.crewai._llm import KVMemLLM, latest_llm
+from kvmem.crewai._memory import check_memory, keep_memory_local
+from kvmem.crewai._owner import agents_of, kvmem_llm_of
+
+log = logging.getLogger("kvmem")
+
+_MODEL_VARIABLES = ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")  # CrewAI's way to choose a default
+_UNCHOSEN = "_kvmem_unchosen"  # a key in an LLM's private attributes, which its copies keep
+
+_crewai_default_llm = llm_utils._llm_via_environment_or_fallback
+_crewai_create_instructor = Converter._create_instructor
+_crewai_plan = Crew._handle_crew_planning
+
+
+def register() -> None:
+    """Put kvmem in the place of CrewAI's defaults. What the user chose stays as it is."""
+    base_agent._LLM_TYPE_REGISTRY["kvmem"] = "kvmem.crewai.KVMemLLM"  # restores checkpoints
+    llm_utils._llm_via_environment_or_fallback = _default_llm
+    Converter._create_instructor = _create_instructor  # type: ignore[method-assign, assignment]
+    Crew._handle_crew_planning = _plan  # type: ignore[method-assign, assignment]
+    keep_memory_local()
+    keep_knowledge_local()
+    register_hook(InterceptionPoint.EXECUTION_START, _before_kickoff)
+
+
+def _default_llm() -> Any:
+    """Return the LLM of an agent, a `@human_feedback` or an evaluator that was given none."""
+    if any(os.environ.get(name) for name in _MODEL_VARIABLES):
+        return _crewai_default_llm()
+    if local := latest_llm():
+        log.warning("No llm= was given, so %s answers in place of CrewAI's default.", local.model)
+        return local
+    hosted: Any = _crewai_default_llm()
+    hosted.__pydantic_private__[_UNCHOSEN] = True
+    return hosted
 
 
 class _JsonConversion:
@@ -21,30 +62,38 @@ class _JsonConversion:
         return value.model_dump_json()
 
 
-def register() -> None:
-    """Other LLMs behave as before."""
-    base_agent._LLM_TYPE_REGISTRY["kvmem"] = "kvmem.crewai.KVMemLLM"  # restores checkpoints
-    _convert_json_locally()
-    _plan_locally()
+def _create_instructor(converter: Converter) -> Any:
+    if isinstance(converter.llm, KVMemLLM):
+        return _JsonConversion(converter)
+    return _crewai_create_instructor(converter)
 
 
-def _convert_json_locally() -> None:
-    original = Converter._create_instructor
-
-    def create_instructor(self: Converter) -> Any:
-        return _JsonConversion(self) if isinstance(self.llm, KVMemLLM) else original(self)
-
-    Converter._create_instructor = create_instructor  # type: ignore[method-assign]
+def _plan(crew: Crew) -> None:
+    """With no `planning_llm`, CrewAI sends the tasks to OpenAI, whatever the agents use."""
+    if crew.planning_llm is None:
+        crew.planning_llm = kvmem_llm_of(crew)
+    _crewai_plan(crew)
 
 
-def _plan_locally() -> None:
-    """With no `planning_llm`, a crew sends its tasks to OpenAI, whatever its agents use."""
-    original = Crew._handle_crew_planning
+def _before_kickoff(context: Any) -> None:
+    """Stop a crew on kvmem that would use a hosted default, or run without its memory."""
+    crew = context.crew
+    if crew is None or kvmem_llm_of(crew) is None:
+        return
+    try:
+        check_memory(crew._memory)
+        check_knowledge(crew.knowledge)
+        for agent in agents_of(crew):
+            _check_agent(agent)
+    except kvmem.KVMemError as error:  # CrewAI ignores any other error from a hook
+        raise HookAborted(str(error)) from error
 
-    def plan(self: Crew) -> None:
-        llms = [agent.llm for agent in self.agents]
-        if self.planning_llm is None and llms and all(isinstance(m, KVMemLLM) for m in llms):
-            self.planning_llm = llms[0]
-        original(self)
 
-    Crew._handle_crew_planning = plan  # type: ignore[method-assign]
+def _check_agent(agent: Any) -> None:
+    if _UNCHOSEN in (getattr(agent.llm, "__pydantic_private__", None) or {}):
+        raise kvmem.InvalidRequestError(
+            f"the agent {agent.role.strip()!r} has no LLM, and CrewAI's default would send the "
+            "crew's text to OpenAI. Give it llm="
+        )
+    if isinstance(agent.llm, KVMemLLM):
+        check_memory(agent.memory)

@@ -15,7 +15,8 @@ _by_call_id: collections.OrderedDict[str, dict[str, str]] = collections.OrderedD
 def remember(call_id: str, reply: Reply) -> None:
     """Keep the reply's reasoning and text under the id of its first call."""
     fields = {"reasoning_content": reply.reasoning, "content": reply.text}
-    if fields := {name: text for name, text in fields.items() if text}:
+    fields = {name: text for name, text in fields.items() if text}
+    if fields:
         with _lock:
             _by_call_id[call_id] = fields
             if len(_by_call_id) > _REMEMBERED:
@@ -23,7 +24,7 @@ def remember(call_id: str, reply: Reply) -> None:
 
 
 def restored(message: dict[str, Any]) -> dict[str, Any]:
-    """Return the message with what was remembered for its first call, where it has nothing."""
+    """Fill the message's empty reasoning and text with those remembered for its first call."""
     match message:
         case {"tool_calls": [{"id": str(call_id)}, *_]}:
             fields = _by_call_id.get(call_id, {})

@@ -1,6 +1,7 @@
 """Local embeddings for LangChain's vector stores and LangGraph's memory store."""
 
 import os
+from typing import Self
 
 from langchain_core.embeddings import Embeddings
 
@@ -25,3 +26,13 @@ class KVMemEmbeddings(Embeddings):
     def embed_query(self, text: str) -> list[float]:
         """Return the vector with which to search for `text`."""
         return self._embedder.embed([text], query=True)[0].tolist()
+
+    def close(self) -> None:
+        """Free the model, unless another embedder uses it. A later call loads it again."""
+        self._embedder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -65,19 +65,22 @@ def _role(message: BaseMessage, index: int) -> str:
 def _text(message: BaseMessage, index: int) -> str:
     if isinstance(message.content, str):
         return message.content
-    own = isinstance(message, AIMessage)
+    is_reply = isinstance(message, AIMessage)
     texts = []
     for block in message.content:
         if isinstance(block, str):
             texts.append(block)
-        elif (kind := block.get("type")) in _TEXT and isinstance(block.get("text"), str):
+            continue
+        kind = block.get("type")
+        if kind in _TEXT and isinstance(block.get("text"), str):
             texts.append(block["text"])
-        elif not (own and kind in _REASONING + _CALLS):
+        elif not (is_reply and kind in _REASONING + _CALLS):
             raise InvalidRequestError(
                 f"message {index} has a content block of type {kind!r}, but kvmem reads only text"
             )
     # A streamed reply's blocks are pieces of one text, which must come back as it was written.
-    return ("" if own else "\n").join(texts)
+    separator = "" if is_reply else "\n"
+    return separator.join(texts)
 
 
 def _calls(message: AIMessage) -> list[dict[str, Any]]:

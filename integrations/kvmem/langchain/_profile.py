@@ -2,19 +2,25 @@
 
 from typing import Any
 
-from kvmem._adapter import backend
-from kvmem._settings import Settings
+from kvmem._settings import Settings, backend
 
 _LIMIT = "max_input_tokens"
 CAPABILITIES = {
-    **dict.fromkeys(("text_inputs", "text_outputs", "temperature"), True),
-    **dict.fromkeys(("tool_calling", "tool_choice", "structured_output"), True),
-    **dict.fromkeys(("image_inputs", "audio_inputs", "video_inputs", "pdf_inputs"), False),
+    "text_inputs": True,
+    "text_outputs": True,
+    "temperature": True,
+    "tool_calling": True,
+    "tool_choice": True,
+    "structured_output": True,
+    "image_inputs": False,
+    "audio_inputs": False,
+    "video_inputs": False,
+    "pdf_inputs": False,
 }
 
 
 class Profile(dict[str, Any]):
-    """Only the loaded model knows its context length, so that entry is found when it is read."""
+    """A profile that loads the model when `max_input_tokens` is read, and not before."""
 
     settings: Settings
 

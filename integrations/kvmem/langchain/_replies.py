@@ -11,8 +11,8 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 
 from kvmem import Chunk, Reply, TokenLogprob
 
-# LangChain completes a streamed call's broken JSON, and would then run a call that was cut
-# short. No repair makes JSON of arguments that begin with this.
+# LangChain repairs a streamed call's broken JSON, and would then run a call that was cut short.
+# Arguments that begin with this prefix cannot be repaired.
 UNPARSED = "unparsed: "
 
 
@@ -82,7 +82,7 @@ def _usage(reply: Reply) -> UsageMetadata:
 
 def _metadata(reply: Reply, model: str) -> dict[str, Any]:
     metadata: dict[str, Any] = {
-        "model_name": reply.model or model,  # an older server does not say
+        "model_name": reply.model or model,
         "model_provider": "kvmem",
         "finish_reason": reply.finish_reason,
         "kvmem": {

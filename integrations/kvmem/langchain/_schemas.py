@@ -39,7 +39,7 @@ def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
 
 
 def to_response_format(schema: Any) -> dict[str, Any]:
-    """From a pydantic class, a TypedDict, a JSON schema, a tool, or a format as OpenAI has it."""
+    """Convert a pydantic class, a TypedDict, a JSON schema or a tool to OpenAI's format."""
     if isinstance(schema, Mapping):
         if schema.get("type") in _FORMAT_TYPES:
             return dict(schema)
@@ -47,7 +47,8 @@ def to_response_format(schema: Any) -> dict[str, Any]:
             return {"type": "json_schema", "json_schema": dict(schema)}
         if not schema.keys() & {"name", "function"}:
             return _format(schema.get("title", "output"), schema)
-    elif hasattr(schema, "model_json_schema"):  # as a tool, a recursive model loses its depth
+    elif hasattr(schema, "model_json_schema"):
+        # LangChain's conversion to a tool would cut a recursive model off after one level.
         return _format(schema.__name__, schema.model_json_schema())
     function = convert_to_openai_tool(schema)["function"]
     return _format(function["name"], function.get("parameters", {}))
@@ -71,8 +72,8 @@ def text_parser(schema: Any) -> Runnable[Any, Any]:
     return _ModelText(pydantic_object=schema) if _is_model(schema) else _JsonText()
 
 
-class _Whole:
-    """The stock parsers turn an object that was cut short into a smaller one, or into None."""
+class _RejectsIncomplete:
+    """Raises for an object that was cut short. The stock parsers return a part of it, or None."""
 
     def parse_result(self, result: list[Generation], *, partial: bool = False) -> Any:
         reply = result[0]
@@ -87,24 +88,24 @@ class _Whole:
         return super().parse_result(result, partial=partial)  # type: ignore[misc]
 
 
-class _ModelCall(_Whole, PydanticToolsParser):
+class _ModelCall(_RejectsIncomplete, PydanticToolsParser):
     pass
 
 
-class _JsonCall(_Whole, JsonOutputKeyToolsParser):
+class _JsonCall(_RejectsIncomplete, JsonOutputKeyToolsParser):
     pass
 
 
-class _ModelText(_Whole, PydanticOutputParser[Any]):
+class _ModelText(_RejectsIncomplete, PydanticOutputParser[Any]):
     pass
 
 
-class _JsonText(_Whole, JsonOutputParser):
+class _JsonText(_RejectsIncomplete, JsonOutputParser):
     pass
 
 
 def with_raw(model: Runnable[Any, Any], parser: Runnable[Any, Any]) -> Runnable[Any, Any]:
-    """Gives `raw`, `parsed` and `parsing_error`, as `include_raw=True` promises."""
+    """Return the chain for `include_raw=True`. It gives `raw`, `parsed` and `parsing_error`."""
     parsed = RunnablePassthrough.assign(
         parsed=itemgetter("raw") | parser, parsing_error=lambda _: None
     )
