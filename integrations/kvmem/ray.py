@@ -105,7 +105,7 @@ class _Ingress:
 
     def __init__(self, engines: DeploymentHandle, settings: Settings) -> None:
         # Ray has no public way to ask where its proxies listen.
-        client: Any = serve.context._get_global_client()
+        client: Any = serve.context._get_global_client()  # noqa: SLF001
         access = settings.access.listening_on(client.http_config.host or "")
         self._token_files = TokenFiles(access.token)
         if not access.keys:

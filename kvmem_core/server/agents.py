@@ -2,19 +2,20 @@
 
 import builtins
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
+from kvmem_core.cache.naming import Name
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import UnknownAgentError
 from kvmem_core.types import AgentInfo
 
-# Each engine's memory may hold an agent, so these must reach them all.
-_ON_EVERY_ENGINE = ("delete", "evict", "pin", "unpin")
-
 
 class AllAgents:
-    """The methods of `engine.agents`. Those that need one model use `chosen`."""
+    """The methods of `engine.agents`. Those that need one model use the engine `chosen`.
+
+    An engine sees another's turns only once they are on disk, so most methods save first.
+    """
 
     def __init__(self, engines: Sequence[Engine], chosen: Engine) -> None:
         self._engines = engines
@@ -22,30 +23,72 @@ class AllAgents:
 
     def list(self, *, namespace: str | None, id: str | None = None) -> builtins.list[AgentInfo]:
         """List each agent once, most recently used first. None matches every namespace."""
-        infos = [info for engine in self._engines for info in engine.agents._list(namespace, id)]
+        infos = [info for engine in self._engines for info in _list(engine, namespace, id)]
+        infos.sort(key=lambda info: (-info.last_used, -info.memory_bytes, info.tier == "cold"))
         found: dict[tuple[str, str], AgentInfo] = {}
-        for info in sorted(infos, key=lambda i: (-i.last_used, -i.memory_bytes, i.tier == "cold")):
-            if (latest := found.setdefault((info.namespace, info.id), info)) is not info:
-                memory = latest.memory_bytes + info.memory_bytes
-                found[info.namespace, info.id] = dataclasses.replace(latest, memory_bytes=memory)
+        for info in infos:
+            name = (info.namespace, info.id)
+            if name in found:
+                memory = found[name].memory_bytes + info.memory_bytes
+                info = dataclasses.replace(found[name], memory_bytes=memory)
+            found[name] = info
         return [*found.values()]
 
     def get(self, id: str, *, namespace: str) -> AgentInfo:
         found = self.list(namespace=namespace, id=id)
         return found[0] if found else self._chosen.agents.get(id, namespace=namespace)
 
-    def __getattr__(self, action: str) -> Callable[..., Any]:
-        if action not in _ON_EVERY_ENGINE:
-            return getattr(self._chosen.agents, action)
+    def delete(self, id: str, *, namespace: str) -> None:
+        self._on_every_engine("delete", id, namespace)
 
-        def everywhere(id: str, *, namespace: str) -> None:
-            unknown = []
-            for engine in self._engines:
-                try:
-                    getattr(engine.agents, action)(id, namespace=namespace)
-                except UnknownAgentError as error:
-                    unknown.append(error)
-            if len(unknown) == len(self._engines):
-                raise unknown[0]
+    def evict(self, id: str, *, namespace: str) -> None:
+        self._on_every_engine("evict", id, namespace)
 
-        return everywhere
+    def pin(self, id: str, *, namespace: str) -> None:
+        self._save(id, namespace)
+        self._on_every_engine("pin", id, namespace)
+
+    def unpin(self, id: str, *, namespace: str) -> None:
+        self._on_every_engine("unpin", id, namespace)
+
+    def fork(self, id: str, new_id: str, *, namespace: str) -> AgentInfo:
+        self._save(id, namespace)
+        self._save(new_id, namespace)  # so that an id in use is seen to be
+        self._chosen.agents.fork(id, new_id, namespace=namespace)
+        return self.get(new_id, namespace=namespace)
+
+    def export(self, id: str, path: Path, *, namespace: str) -> None:
+        self._save(id, namespace)
+        self._chosen.agents.export(id, path, namespace=namespace)
+
+    def import_(self, path: Path, *, id: str | None, namespace: str) -> AgentInfo:
+        self._save(id, namespace)
+        return self._chosen.agents.import_(path, id=id, namespace=namespace)
+
+    def prefetch(self, id: str, *, namespace: str) -> None:
+        self._chosen.agents.prefetch(id, namespace=namespace)
+
+    def rebuild(self, id: str, *, namespace: str) -> AgentInfo:
+        self._save(id, namespace)
+        return self._chosen.agents.rebuild(id, namespace=namespace)
+
+    def _save(self, id: str | None, namespace: str) -> None:
+        """Save an agent's turns on the other engines. None saves every agent's."""
+        for engine in self._engines:
+            if engine is not self._chosen:
+                engine.agents._save(Name(namespace, id) if id else None)  # noqa: SLF001
+
+    def _on_every_engine(self, action: str, id: str, namespace: str) -> None:
+        """Each engine's memory may hold the agent. It is unknown only if none knows it."""
+        unknown = []
+        for engine in self._engines:
+            try:
+                getattr(engine.agents, action)(id, namespace=namespace)
+            except UnknownAgentError as error:
+                unknown.append(error)
+        if len(unknown) == len(self._engines):
+            raise unknown[0]
+
+
+def _list(engine: Engine, namespace: str | None, id: str | None) -> builtins.list[AgentInfo]:
+    return engine.agents._list(namespace, id)  # noqa: SLF001

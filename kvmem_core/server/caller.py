@@ -49,8 +49,8 @@ class Caller:
     model: str | None = None  # the served model that the request asks for, once that is known
     deleted: set[AgentName] = field(default_factory=set)  # while the request was in the queue
     asked: Mapping[str, Any] = field(default_factory=dict)  # the options, checked or not
-    engine: Engine = field(init=False)  # set by `use`, or by `WithEngines`
-    engines: Sequence[Engine] = ()  # set by `WithEngines`
+    engine: Engine = field(init=False)  # set by `use` or `use_all`
+    engines: Sequence[Engine] = ()  # set by `use_all`
 
     @property
     def activity(self) -> Activity:
@@ -67,6 +67,14 @@ class Caller:
                 self.engine = await self.service.models.use(model, self.exits)
         except TimeoutError:
             raise RequestTimeoutError("the request timed out before its model had loaded") from None
+
+    async def use_all(self, model: str | None) -> None:
+        """Hold every loaded engine in `engines`. Only a model that is named is loaded for it."""
+        if model is not None:
+            await self.use(model)
+        self.engines = await self.service.models.use_loaded(self.exits)
+        if model is None:
+            self.engine = self.engines[0]
 
     def namespace(self, asked: Any = None) -> str:
         if asked is None:
@@ -206,11 +214,7 @@ Authenticated = Annotated[Caller, Depends(_authenticated)]
 
 
 async def _with_engines(caller: Authenticated, model: str | None = None) -> Caller:
-    if model is not None:
-        await caller.use(model)
-    caller.engines = await caller.service.models.use_loaded(caller.exits)
-    if model is None:
-        caller.engine = caller.engines[0]
+    await caller.use_all(model)
     return caller
 
 

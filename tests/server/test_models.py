@@ -11,6 +11,7 @@ import pytest
 import kvmem
 from kvmem import Client
 from kvmem_core.server.models import Models, matching, share_memory
+from kvmem_core.tiers import saver
 from tests.server.running import as_owner, in_process, in_thread, sent, wait_until
 from tests.server.samples import COMPLETIONS, HELLO, at_least
 from tests.tiny import conversation, text
@@ -175,3 +176,25 @@ def test_the_listed_length_is_the_one_that_fits(tiny, tmp_path):
     ):
         (entry,) = httpx.get(f"{url}/v1/models").json()["data"]
         assert entry["context_length"] == client.capacity == engine.capacity < 400_000
+
+
+def test_a_fork_or_an_export_has_the_last_turn_of_any_model(names, tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "SAVE_DELAY_SECONDS", 3600)
+    with (
+        serving(names[:2], tmp_path / "cache", at_once=2) as (url, _),
+        Client(url) as one,
+        Client(url, model=names[1]) as two,
+    ):
+        for agent in ("forked", "exported"):
+            one.chat(HELLO, agent=agent)
+            two.chat(conversation(text(200), "hi"), agent=agent)
+        copy = one.agents.fork("forked", "copy")
+        original = one.agents.get("forked")
+        assert (copy.model, copy.tokens, copy.branches) == (names[1], original.tokens, 2)
+
+        one.agents.export("exported", tmp_path / "file")
+        assert two.agents.import_(tmp_path / "file", id="imported").tokens == original.tokens
+
+        two.chat(HELLO, agent="taken")
+        with pytest.raises(kvmem.InvalidRequestError, match="already exists"):
+            one.agents.fork("forked", "taken")
