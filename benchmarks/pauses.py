@@ -3,9 +3,12 @@
     python -m benchmarks.pauses --text FILE [--messages 20 1000] [--tiny]
 
 Each run has the second agent take `--turns` turns, and gives the longest gap between two chunks
-that the first agent's caller saw. The lengths alternate, and the table has each one's median run.
-It exits 1 if the last length's pause is over twice the first's. With `--tiny` the model is a
-random one of one layer, so that its own time hides nothing.
+that the first agent's caller saw. The conversations alternate, and the table has the median run.
+It exits 1 if the long conversation's pause is over twice the short one's.
+
+A third conversation has the short one's messages and the long one's text. It shows what part of
+the pause is the model's attention over a longer context. With `--tiny` the model is a random one
+of one layer, so that its own time hides nothing.
 """
 
 import contextlib
@@ -25,16 +28,16 @@ from kvmem import Engine
 from kvmem_core.bench.prompts import Messages, Prompts
 from kvmem_core.bench.report import summary
 
-MESSAGE_TOKENS = 8
 REPLY_TOKENS = 8
 THINK_SECONDS = 0.05  # between turns
 # One printable token again and again, so that every step gives a chunk.
 STREAM = {"temperature": 0, "logit_bias": {100: 100}}
 
 
-def conversation(prompts: Prompts, length: int) -> Messages:
+def conversation(prompts: Prompts, length: int, tokens: int) -> Messages:
+    """Make `length` messages, of `tokens` each."""
     roles = ["system", "user", *["assistant", "user"] * (length // 2 - 1)]
-    return [{"role": role, "content": prompts.passage(MESSAGE_TOKENS)} for role in roles]
+    return [{"role": role, "content": prompts.passage(tokens)} for role in roles]
 
 
 def longest_pause(engine: Engine, messages: Messages, turns: int) -> float:
@@ -69,14 +72,20 @@ def longest_pause(engine: Engine, messages: Messages, turns: int) -> float:
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--messages", type=int, nargs="+", default=[20, 1000])
+    parser.add_argument("--messages", type=int, nargs=2, default=[20, 1000])
+    parser.add_argument("--tokens", type=int, default=8, help="of text in each message")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--tiny", action="store_true")
     args = parser.parse_args()
     prompts = read_prompts(args)
-    talks = {length: conversation(prompts, length) for length in args.messages}
-    pauses: dict[int, list[float]] = {length: [] for length in talks}
+    few, many = args.messages
+    talks = [
+        conversation(prompts, few, args.tokens),
+        conversation(prompts, many, args.tokens),
+        conversation(prompts, few, args.tokens * many // few),
+    ]
+    pauses: list[list[float]] = [[] for _ in talks]
     with tempfile.TemporaryDirectory() as folder:
         model = args.model
         if args.tiny:
@@ -84,22 +93,22 @@ def main() -> None:
             shapes.write(TINY, model, args.model)
         options = {"context_length": 1 << 16, "speculate": False, "progress": False}
         with never_stop(Engine(model, cache_dir=Path(folder, "cache"), **options)) as engine:
-            tokens = {length: engine.count_tokens(talk) for length, talk in talks.items()}
+            tokens = [engine.count_tokens(messages) for messages in talks]
             for repeat in range(1 + args.repeats):
-                for length, messages in talks.items():
+                for messages, runs in zip(talks, pauses, strict=True):
                     engine.prime(messages, agent="talker")
                     engine.flush()
                     pause = longest_pause(engine, messages, args.turns)
                     if repeat:  # the first run compiles kernels
-                        pauses[length].append(pause)
+                        runs.append(pause)
     rows = [
-        {"Messages": length, "Tokens": tokens[length], "Longest pause, ms": summary(runs)}
-        for length, runs in pauses.items()
+        {"Messages": len(messages), "Tokens": count, "Longest pause, ms": summary(runs)}
+        for messages, count, runs in zip(talks, tokens, pauses, strict=True)
     ]
     publish(rows, pauses, args.json)
-    first, *_, last = map(statistics.median, pauses.values())
-    print(f"The last is {last / first:.2f} times the first.")
-    sys.exit(last > 2 * first)
+    short, long, _ = map(statistics.median, pauses)
+    print(f"Beside {many} messages, the pause is {long / short:.2f} times that beside {few}.")
+    sys.exit(long > 2 * short)
 
 
 if __name__ == "__main__":
