@@ -18,7 +18,7 @@ from kvmem_core.chat.prompt.additions import schema_opening, with_additions
 from kvmem_core.chat.prompt.encoder import Encoder, Tokens, TooManyTokensError
 from kvmem_core.chat.prompt.messages import as_text, call_entry, check_question, clean_messages
 from kvmem_core.chat.prompt.normalizer import Normalizer
-from kvmem_core.chat.prompt.prompt import History, Prompt
+from kvmem_core.chat.prompt.prompt import ChatPrompt, History
 from kvmem_core.chat.prompt.renderer import Renderer
 from kvmem_core.chat.reply.expectation import Expectation, Phase
 from kvmem_core.chat.reply.parser import ReplyParser
@@ -88,16 +88,16 @@ class ChatFormat:
         text, _ = self._rendered(messages, options)
         return self._encoder.count(text)
 
-    def prompt(self, messages: Messages, options: Options, context: float = math.inf) -> Prompt:
+    def prompt(self, messages: Messages, options: Options, context: float = math.inf) -> ChatPrompt:
         """Check, render and encode a request. One far longer than `context` is refused early."""
         return self._prompt(messages, options, context, generate=True)
 
-    def prefix(self, messages: Messages, options: Options, context: float = math.inf) -> Prompt:
+    def prefix(self, messages: Messages, options: Options, context: float = math.inf) -> ChatPrompt:
         """As `prompt`, but only the tokens that later prompts will start with, for `prime`."""
         prompt = self._prompt(messages, options, context, generate=False)
         return replace(prompt, tokens=prompt.tokens[: prompt.input_end])
 
-    def constraint(self, prompt: Prompt) -> Constraint | None:
+    def constraint(self, prompt: ChatPrompt) -> Constraint | None:
         """Return what limits the reply's tokens, or None if nothing can."""
         expectation = prompt.expectation
         spec = expectation.spec
@@ -115,7 +115,7 @@ class ChatFormat:
         closing = self._encoder.encode_marked(closer)
         return Constraint(expectation, prompt.options, compiler, closing, self._width)
 
-    def parser(self, prompt: Prompt) -> ReplyParser:
+    def parser(self, prompt: ChatPrompt) -> ReplyParser:
         """Return a parser for the reply's tokens."""
         plain = self._template.plain
         # The space that starts a reply is the template's, or SentencePiece's mark of a word.
@@ -126,7 +126,7 @@ class ChatFormat:
             drop_space=spaced and prompt.expectation.phase != "text",
         )
 
-    def with_reply(self, prompt: Prompt, parser: ReplyParser) -> list[Json]:
+    def with_reply(self, prompt: ChatPrompt, parser: ReplyParser) -> list[Json]:
         """Return the conversation with its reply, as the caller is expected to send it back."""
         messages = list(prompt.messages)
         reply = say("assistant", parser.text)
@@ -140,7 +140,7 @@ class ChatFormat:
             reply["reasoning_content"] = parser.reasoning
         return [*messages, reply]
 
-    def history(self, prompt: Prompt, parser: ReplyParser) -> History | None:
+    def history(self, prompt: ChatPrompt, parser: ReplyParser) -> History | None:
         """Foresee the next prompt. None if the template refuses the longer conversation."""
         messages = self.with_reply(prompt, parser)
         stable = volatile.with_pointers(messages, prompt.moves)
@@ -160,7 +160,7 @@ class ChatFormat:
             self._compiler = self._compiler or Compiler(self._markup, self._encoder, self._width)
             return self._compiler
 
-    def _reasoning_returns(self, prompt: Prompt, parser: ReplyParser) -> bool:
+    def _reasoning_returns(self, prompt: ChatPrompt, parser: ReplyParser) -> bool:
         """Whether the next prompt will show this reasoning. Some clients never send any back."""
         earlier = [message for message in prompt.messages if message["role"] == "assistant"]
         dropped = earlier and not any("reasoning_content" in message for message in earlier)
@@ -170,7 +170,7 @@ class ChatFormat:
 
     def _prompt(
         self, messages: Messages, options: Options, context: float, *, generate: bool
-    ) -> Prompt:
+    ) -> ChatPrompt:
         try:
             text, with_tokens = self._rendered(messages, options, context, generate=generate)
             tokens = self._encoder.encode(text, context + _COUNTED_EXCESS)
@@ -189,8 +189,8 @@ class ChatFormat:
         context: float = math.inf,
         *,
         generate: bool = True,
-    ) -> tuple[str, Callable[[Tokens], Prompt]]:
-        """Return a request's text, and a function that makes its `Prompt` from its tokens."""
+    ) -> tuple[str, Callable[[Tokens], ChatPrompt]]:
+        """Return a request's text, and a function that makes its `ChatPrompt` from its tokens."""
         copier = Copier()
         clean = clean_messages(messages, copier)
         if generate:
@@ -237,7 +237,7 @@ class ChatFormat:
             may_think=options.reasoning is not False and not self._has_thought(text),
             prefilled=prefilled,
         )
-        return text, lambda tokens: Prompt(
+        return text, lambda tokens: ChatPrompt(
             tokens, options, clean, spec.tools, moves, today, opening, renderer, expectation
         )
 

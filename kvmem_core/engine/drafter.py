@@ -68,7 +68,8 @@ class Drafter:
             if room <= 0:
                 break
         start = np.full(_LONGEST_MATCH, _GAP, np.int32)
-        self._text = np.concatenate([start, *texts[::-1], context[-_MAX_CONTEXT:]])
+        joined = np.concatenate([start, *texts[::-1], context[-_MAX_CONTEXT:]])
+        self._text = np.maximum(joined, _GAP)  # a placeholder's negative ids are no text
         self._end = len(self._text)
         self._grow(self._end)
         self._seen = len(context)  # how many of the sequence's tokens are in the text

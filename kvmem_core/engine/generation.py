@@ -9,7 +9,7 @@ from kvmem_core.types import Chunk, FinishReason, Reply, TokenLogprob
 if TYPE_CHECKING:
     from kvmem_core.chat.constraint.compiler import Mask
     from kvmem_core.chat.constraint.constraint import Constraint
-    from kvmem_core.chat.prompt.prompt import Prompt
+    from kvmem_core.chat.prompt.prompt import ChatPrompt
     from kvmem_core.chat.reply.parser import ReplyParser
     from kvmem_core.model.sampling import Sample, Sampler
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Generation:
     """The state of one reply while it is generated."""
 
-    prompt: "Prompt"
+    prompt: "ChatPrompt"
     parser: "ReplyParser"
     constraint: "Constraint | None"
     sampler: "Sampler"

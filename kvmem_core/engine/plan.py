@@ -18,10 +18,11 @@ class Feed:
     """
 
     sequence: CachedSequence
-    tokens: Tokens
+    tokens: Tokens  # as the model reads them
     samples: int = 0
     generation: Generation | None = None
     ahead: bool = False
+    shift: int = 0  # each token's position minus its index
 
     @property
     def drafted(self) -> int:

@@ -12,7 +12,7 @@ from kvmem_core.cache.naming import Name, default_agent, scoped_agent, text_hash
 from kvmem_core.cache.sequence import peak_bytes
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.chat.format import ChatFormat
-from kvmem_core.chat.prompt.prompt import Prompt
+from kvmem_core.chat.prompt.prompt import ChatPrompt
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.gil import sharing_the_gil
@@ -120,18 +120,18 @@ class Preparer:
                 f"memory_budget is {format_size(budget)}"
             )
 
-    def _generation(self, prompt: Prompt, options: Options) -> Generation:
+    def _generation(self, prompt: ChatPrompt, options: Options) -> Generation:
         room = max(1, self.capacity - len(prompt.tokens))  # another engine may just have opened
         return Generation(
             prompt,
             self.chat.parser(prompt),
             self.chat.constraint(prompt),
-            Sampler(options, prompt.tokens),
+            Sampler(options, prompt.text_tokens),
             max_tokens=min(options.max_tokens or room, room),
         )
 
 
-def _rendering(prompt: Prompt, options: Options) -> dict[str, Any]:
+def _rendering(prompt: ChatPrompt, options: Options) -> dict[str, Any]:
     """Return a private copy of the options that shaped a prompt, as the store will give it back."""
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
@@ -143,7 +143,7 @@ def _rendering(prompt: Prompt, options: Options) -> dict[str, Any]:
         raise InvalidRequestError(f"the options are not plain JSON: {error}") from error
 
 
-def _fences(prompt: Prompt, options: Options) -> Fences:
+def _fences(prompt: ChatPrompt, options: Options) -> Fences:
     """A salt keeps the whole prompt from others. An end user shares the system prompt and tools."""
     fences = []
     if options.cache_salt:

@@ -11,6 +11,7 @@ from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.plan import Feed
 from kvmem_core.engine.transcript import Transcript
 from kvmem_core.errors import KVMemError, RequestTimeoutError
+from kvmem_core.prompt import Prompt
 from kvmem_core.tiers.turn import Turn
 from kvmem_core.types import Chunk, Reply, Timing, Usage
 
@@ -56,6 +57,10 @@ class Request:
     @property
     def name(self) -> Name:
         return self.turn.prompt.name
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.generation.prompt if self.generation else Prompt(self.tokens)
 
     @property
     def tokens(self) -> Tokens:

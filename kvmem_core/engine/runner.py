@@ -133,7 +133,7 @@ def _part(feed: Feed, ahead: int) -> Part:
     start = sequence.length + ahead
     spans = [Span(start, len(feed.tokens), slots) for slots in sequence.block_tables(start)]
     state = sequence.state.slot if sequence.state else None
-    return Part(feed.tokens, start, spans, state, feed.samples, feed.drafted)
+    return Part(feed.tokens, start, spans, state, feed.samples, feed.drafted, feed.shift)
 
 
 def _places(feeds: Sequence[Feed], ahead: int) -> list[object]:

@@ -241,7 +241,8 @@ class Scheduler:
         budget = self._chunk
         for request in prefilling:
             size = self._idle_chunk if request.priority is Priority.IDLE else self._chunk
-            count = request.turn.sequence.next_chunk(size)
+            sequence = request.turn.sequence
+            count = request.prompt.run_length(sequence.length, sequence.next_chunk(size))
             if count <= budget:
                 plan[request] = _feed(request, count)
                 budget -= count
@@ -308,14 +309,16 @@ class Scheduler:
 def _feed(request: Request, count: int) -> Feed:
     sequence = request.turn.sequence
     generation = request.generation
-    tokens = sequence.chain.tokens[sequence.length :][:count]
+    start = sequence.length
+    tokens = request.prompt.inputs(start, sequence.chain.tokens[start : start + count])
+    shift = request.prompt.shift(start)
     if not generation or count < sequence.remaining:
-        return Feed(sequence, tokens)
+        return Feed(sequence, tokens, shift=shift)
     # The next decode can be queued early if this is a decode too, the reply has room for another
     # token, and that token falls in the same page.
     decodes = count == 1 and 0 < generation.count < generation.max_tokens - 1
-    same_page = (sequence.length + 1) % PAGE > 0
-    return Feed(sequence, tokens, 1, generation, ahead=decodes and same_page)
+    same_page = (start + 1) % PAGE > 0
+    return Feed(sequence, tokens, 1, generation, ahead=decodes and same_page, shift=shift)
 
 
 def _accept(feed: Feed, samples: "Iterable[Sample]") -> tuple[int, list[Chunk]]:

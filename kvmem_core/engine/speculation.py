@@ -184,4 +184,4 @@ def _is_decode(feed: Feed) -> bool:
 
 def _with_draft(feed: Feed, draft: list[int]) -> Feed:
     tokens = np.array(feed.tokens.tolist() + draft, np.int32)
-    return Feed(feed.sequence, tokens, 1 + len(draft), feed.generation)
+    return Feed(feed.sequence, tokens, 1 + len(draft), feed.generation, shift=feed.shift)

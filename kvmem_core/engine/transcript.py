@@ -9,7 +9,7 @@ from kvmem_core.engine.gil import sharing_the_gil
 
 if TYPE_CHECKING:
     from kvmem_core.chat.format import ChatFormat
-    from kvmem_core.chat.prompt.prompt import History, Prompt
+    from kvmem_core.chat.prompt.prompt import ChatPrompt, History
     from kvmem_core.chat.reply.parser import ReplyParser
 
 log = logging.getLogger("kvmem")
@@ -24,7 +24,7 @@ class Transcript:
     The `render` methods run the template, so the worker never calls them.
     """
 
-    def __init__(self, chat: "ChatFormat", prompt: "Prompt", parser: "ReplyParser") -> None:
+    def __init__(self, chat: "ChatFormat", prompt: "ChatPrompt", parser: "ReplyParser") -> None:
         self._chat = chat
         self._prompt = prompt
         self._parser = parser

@@ -50,11 +50,12 @@ class Part:
     """The tokens that one sequence feeds in a step: a decode, a draft or a prefill chunk."""
 
     tokens: Tokens
-    start: int  # the position of the first token
+    start: int  # the index of the first token in its sequence
     spans: Sequence[Span]  # where its keys and values go, for each group of layers
     state: int | None  # the slot of its recurrent state
     logits: int  # how many of its last tokens need logits
     guesses: int = 0  # how many of its last tokens are drafted, and so may be rejected
+    shift: int = 0  # each token's position minus its index
 
 
 @dataclass
@@ -207,12 +208,14 @@ class Network:
                 return logits
         if self._is_one_row(parts):
             inputs = mx.array(tokens[None])
-            offset: Any = parts[0].start
+            shift = parts[0].shift
+            offset: Any = parts[0].start + shift
         else:
             inputs = mx.array(tokens[:, None])
+            shift = 0  # only a dense cache needs it, and that has one row
             offset = mx.array(positions)
         wanted = rows if len(rows) < len(positions) else None
-        logits = self._run(inputs, offset, passes, wanted, early, stock)
+        logits = self._run(inputs, offset, passes, wanted, early, stock, shift)
         output.pending += [array for each in passes for array in each.pending()]
         if stock:
             output.states |= stock.results()
@@ -238,6 +241,7 @@ class Network:
         rows: list[int] | None = None,
         early: bool = False,
         stock: StockStates | None = None,
+        shift: int = 0,
     ) -> Array:
         """Call the model with a cache of ours for each layer, and return the logits of `rows`."""
         paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
@@ -252,7 +256,7 @@ class Network:
                 spec = self.spec.groups[layer.group]
                 takes_rows = self.backend.takes_rows
                 return cache_class(
-                    passes[layer.group], spec, layer.layer, offset, pacer, takes_rows
+                    passes[layer.group], spec, layer.layer, offset, pacer, takes_rows, shift
                 )
             if recurrence:
                 return RaggedCache(recurrence, layer.fields)
@@ -269,6 +273,7 @@ def _positions_and_rows(parts: Sequence[Part]) -> tuple[np.ndarray, list[int]]:
     positions: list[int] = []
     rows: list[int] = []
     for part in parts:
-        positions += range(part.start, part.start + len(part.tokens))
+        first = part.start + part.shift
+        positions += range(first, first + len(part.tokens))
         rows += range(len(positions) - part.logits, len(positions))
     return np.array(positions, np.int32), rows

@@ -85,6 +85,7 @@ class PagedCache:
     offset: Any  # each row's position: a vector where the rows are different sequences
     pacer: Pacer
     takes_rows: bool  # the kernels take a decode's arrays in the model's own shape
+    shift: int = 0  # `offset` minus the tokens that the sequence has cached
 
     def by_token(self, x: Array) -> Array:
         """Turn the model's `[batch, heads, length, dim]` into `[tokens, heads, dim]`."""
@@ -115,7 +116,8 @@ class DenseCache(PagedCache):
     def make_mask(
         self, length: int, return_array: bool = False, window_size: int | None = None
     ) -> Any:
-        past = self.offset - self.spec.first_position(self.offset)
+        cached = self.offset - self.shift
+        past = cached - self.spec.first_position(cached)
         window = window_size or self.spec.window
         if window and past + length > window:
             return base.create_causal_mask(length, past, window)

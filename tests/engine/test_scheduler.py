@@ -13,6 +13,7 @@ from kvmem_core.cache.branch import Name
 from kvmem_core.config import Config
 from kvmem_core.engine.request import Request, Status
 from kvmem_core.engine.scheduler import Scheduler
+from kvmem_core.prompt import Prompt
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Store
 from kvmem_core.tiers.tiers import Tiers
@@ -28,6 +29,7 @@ class Counting:
 
     max_tokens: int
     count: int = 0
+    prompt = Prompt(np.int32([]))
 
     @property
     def over(self):

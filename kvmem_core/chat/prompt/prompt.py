@@ -3,19 +3,18 @@
 from dataclasses import dataclass, field
 
 from kvmem_core.chat.lazy import lazy
-from kvmem_core.chat.prompt.encoder import Tokens
 from kvmem_core.chat.prompt.renderer import Renderer
 from kvmem_core.chat.prompt.volatile import Move, system_prompt, with_pointers
 from kvmem_core.chat.reply.expectation import Expectation
 from kvmem_core.chat.values import Json
 from kvmem_core.options import Options
+from kvmem_core.prompt import Prompt
 
 
 @dataclass
-class Prompt:
-    """`messages` and `tools` are clean copies of what the caller sent."""
+class ChatPrompt(Prompt):
+    """A prompt with what it was rendered from. `messages` and `tools` are clean copies."""
 
-    tokens: Tokens
     options: Options
     messages: list[Json]
     tools: list[Json]
@@ -66,12 +65,11 @@ class Prompt:
 
 
 @dataclass
-class History:
+class History(Prompt):
     """A conversation with its reply, and as much of the next prompt as can be foreseen."""
 
-    tokens: Tokens
     messages: list[Json]
-    stem: int  # as `Prompt.end`, for these tokens
+    stem: int  # as `ChatPrompt.end`, for these tokens
     # False after an answer to a schema. The next request may well be another input for that
     # schema, so these tokens, which lack the schema line, must not displace the prompt's own.
     replaces_prompt: bool

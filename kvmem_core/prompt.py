@@ -1,0 +1,56 @@
+"""`Prompt`: what the cache knows a prompt by, what the model reads, and at which positions."""
+
+from dataclasses import dataclass, field
+
+from kvmem_core.cache.keys import Tokens
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """A run of tokens that stands for something other than text, such as an image.
+
+    Its ids in `Prompt.tokens` must be negative, so that they never equal text. They must be
+    derived from its content and from these fields, since the cache goes by them alone.
+    """
+
+    start: int
+    end: int
+    input_id: int  # what the model is fed for each of its tokens
+    positions: int  # how far it moves the position of what follows
+
+
+@dataclass
+class Prompt:
+    """`tokens` is the identity: cache keys hash it, prefixes are compared by it, and it is stored.
+
+    For text, each token is also the model's input, and its index is its position. Placeholders
+    make these differ. The methods take an index into `tokens`, or into the reply that follows.
+    """
+
+    tokens: Tokens
+    placeholders: tuple[Placeholder, ...] = field(default=(), kw_only=True)  # in order
+
+    @property
+    def text_tokens(self) -> Tokens:
+        """The tokens outside the placeholders."""
+        return self.tokens[self.tokens >= 0] if self.placeholders else self.tokens
+
+    def inputs(self, start: int, tokens: Tokens) -> Tokens:
+        """Return what the model is fed for `tokens`, which stand at `start`."""
+        if not self.placeholders:
+            return tokens
+        inputs = tokens.copy()
+        for each in self.placeholders:
+            inputs[max(0, each.start - start) : max(0, each.end - start)] = each.input_id
+        return inputs
+
+    def shift(self, index: int) -> int:
+        """Return a token's position minus its index."""
+        return sum(p.positions - (p.end - p.start) for p in self.placeholders if p.end <= index)
+
+    def run_length(self, start: int, most: int) -> int:
+        """Return how many tokens from `start`, up to `most`, have consecutive positions."""
+        for each in self.placeholders:
+            if each.end > start and each.positions != each.end - each.start:
+                return min(most, each.end - start)
+        return most
