@@ -27,11 +27,17 @@ _CUDA_FIX = 'pip uninstall -y mlx-cpu && pip install --force-reinstall "mlx[cuda
 @click.command()
 @click.argument("model", required=False)
 @click.option("--text", type=click.Path(path_type=Path), help="Measure the loss on this file.")
+@click.option("--encoding", help="That file's encoding. Default: UTF-8.")
 @click.option("--tokens", type=click.IntRange(4 * PAGE), default=1024, show_default=True)
 @engine_options
 @json_option
 def doctor(
-    model: str | None, text: Path | None, tokens: int, as_json: bool, **options: Any
+    model: str | None,
+    text: Path | None,
+    encoding: str | None,
+    tokens: int,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Check this machine and a model (default: the demo's), and measure the cache's loss."""
     from kvmem_core.backends import device
@@ -41,7 +47,7 @@ def doctor(
     from kvmem_core.model.model import Model
 
     config = Config.parse(options)
-    sample = read_text(text) if text else built_in_text()
+    sample = read_text(text, encoding) if text else built_in_text()
     found: dict[str, Any] = {
         "versions": {name: version(name) for name in ("kvmem", "mlx", "mlx-lm")},
         "device": device.kind(),

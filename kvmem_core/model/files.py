@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvmem_core.errors import InvalidRequestError, UnsupportedModelError
+from kvmem_core.model import mistakes
 from kvmem_core.options import Options
 
 log = logging.getLogger("kvmem")
@@ -26,14 +27,12 @@ def locate(model: str, *, trust_remote_code: bool = False, revision: str | None 
     """Return the model's folder. One that is already downloaded needs no network call."""
     folder = Path(os.path.expanduser(model))
     if not os.path.isdir(folder):
-        if os.path.exists(folder):
-            raise UnsupportedModelError(f"{model!r} is a file; give the folder of an MLX model")
+        mistakes.check_hub_id(model)
         patterns = [*_PATTERNS, "*.py"] if trust_remote_code else _PATTERNS
         folder = _from_hub(model, patterns, revision)
     elif revision:
         raise UnsupportedModelError(f"revision is for a hub id, and {model!r} is a local folder")
-    if not (folder / "config.json").is_file():
-        raise UnsupportedModelError(f"{model!r} is not a model: it has no config.json")
+    mistakes.check_files(model, folder, weight_files(folder))
     return folder
 
 
@@ -96,12 +95,16 @@ def _from_hub(model: str, patterns: list[str], revision: str | None) -> Path:
     # It may not be downloaded yet, or only in part.
     with contextlib.suppress(OSError, ValueError, UnsupportedModelError):
         folder = Path(download(local_files_only=True))
-        if weight_files(folder):
-            return folder
+        mistakes.check_files(model, folder, weight_files(folder))
+        return folder
     try:
         return Path(download())
     except Exception as error:  # the hub's client raises its transport's errors too
-        cause = " ".join(str(error).split())  # all of it: the advice to log in comes last
+        if type(error) is huggingface_hub.errors.RepositoryNotFoundError:
+            cause = "Hugging Face has no such model, or it is private and needs `hf auth login`"
+        else:
+            cause = " ".join(str(error).split())  # all of it: the advice to log in comes last
         raise UnsupportedModelError(
-            f"model {model!r} is not a local folder and could not be downloaded: {cause}"
+            f"model {model!r} could not be downloaded, and {mistakes.no_folder(model)}. "
+            f"{cause.rstrip('.')}. {mistakes.ADVICE}"
         ) from error

@@ -34,7 +34,9 @@ def test_an_agents_life(kvmem, tiny, tmp_path):
     assert "No agents" in kvmem("agents", "ls")
     assert not (tmp_path / "cache").exists()
     (tmp_path / "notes.txt").write_text(NOTES, "utf-16", newline="\r\n")
-    primed = kvmem("agents", "prime", "notes.txt", "--model", tiny(), "--json")
+    primed = kvmem(
+        "agents", "prime", "notes.txt", "--encoding", "utf-16", "--model", tiny(), "--json"
+    )
     kvmem("agents", "fork", "notes", ODD_ID)
     assert kvmem("agents", "pin", ODD_ID, "--json")["pinned"]
     for shown in (kvmem("agents", "ls"), kvmem("agents", "show", ODD_ID)):
@@ -73,7 +75,12 @@ def test_listing_loads_no_model():
 )
 def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "notes").write_text(NOTES, encoding, newline=newline)
-    assert read_text(tmp_path / "notes") == NOTES
+    if encoding.startswith("utf-8"):
+        assert read_text(tmp_path / "notes") == NOTES
+    else:
+        with pytest.raises(InvalidRequestError, match="--encoding"):
+            read_text(tmp_path / "notes")
+    assert read_text(tmp_path / "notes", encoding) == NOTES
 
 
 def test_text_that_cannot_be_read_says_why(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -36,7 +37,9 @@ class Hub(BaseHTTPRequestHandler):
         self.server.requests += 1
         parts = self.path.partition("?")[0].split("/")
         commit = next((c for name, c in COMMITS.items() if {name, c} & set(parts)), None)
-        if not commit:
+        if "absent" in parts:
+            self.answer(404, "", **{"X-Error-Code": "RepoNotFound"})
+        elif not commit:
             self.answer(404, "", **{"X-Error-Code": "RevisionNotFound"})
         elif "revision" in parts:
             files = [{"rfilename": name} for name in FILES]
@@ -104,6 +107,58 @@ def test_each_revision_is_downloaded_once(locate, hub):
 def test_a_gated_models_error_keeps_the_advice(locate):
     error = locate("gated/model")
     assert error.startswith("UnsupportedModelError") and ADVICE in error
+
+
+def test_a_name_that_the_hub_lacks_says_what_to_try(locate):
+    error = locate("absent/model")
+    assert "Hugging Face has no such model" in error and "mlx-community/" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("llama3.2:3b", "one of Ollama's names"),
+        ("ollama/llama3.2", "one of Ollama's names"),
+        ("gpt-4o", "a hosted model"),
+        ("openai:gpt-4o", "a hosted model"),
+        ("anthropic/claude-sonnet-4-6", "a hosted model"),
+        ("some/Model-GGUF", "is in GGUF"),
+        ("hf.co/some/Model-GGUF:Q4_K_M", "is in GGUF"),
+        ("./model.Q4_K_M.gguf", "is in GGUF"),
+        ("https://huggingface.co/some/model/tree/main", "give the id alone: some/model"),
+        ("~/no/such/model", "there is no folder /"),
+    ],
+)
+def test_a_name_of_another_kind_is_explained_without_asking_the_hub(locate, hub, name, cause):
+    before = hub.requests
+    assert cause in locate(name)
+    assert hub.requests == before
+
+
+def test_open_models_with_similar_names_are_downloaded(locate):
+    for name in ("openai/gpt-oss-20b", "gpt2", "google/gemma-3-1b-it", "some/Model-GGUF-mlx"):
+        assert locate(name).split() == [COMMITS["main"], *FILES]
+
+
+def test_a_folders_faults_are_named(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "Models [backup]" / "llama")
+    weights = folder / "model.safetensors"
+
+    def refusal(model=folder):
+        with pytest.raises(UnsupportedModelError) as error:
+            Engine(model)
+        return str(error.value)
+
+    assert f"did you mean {folder}?" in refusal(folder.with_name("lama"))
+    assert "give the folder" in refusal(weights)
+    weights.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    assert "model.safetensors is a Git LFS pointer" in refusal()
+    shard = weights.rename(folder / SHARDS[1])
+    assert f"lacks {SHARDS[0]}" in refusal()
+    shard.unlink()
+    assert "has no model*.safetensors" in refusal()
+    (folder / "model.gguf").touch()
+    assert "GGUF files only" in refusal()
 
 
 def test_an_interrupted_download_goes_on(locate, hub):
