@@ -31,6 +31,17 @@ def without_last_cue(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages[:-1] if messages and messages[-1] is _CUE else messages
 
 
+def image_block(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def to_content(blocks: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Join blocks into one string if all are text."""
+    if any(block["type"] != "text" for block in blocks):
+        return blocks
+    return "\n".join(block["text"] for block in blocks)
+
+
 def to_tool_choice(choice: Any) -> Any:
     """Turn a tool's name into the choice of that tool. Anything else stays as it is."""
     if isinstance(choice, str) and choice not in ("auto", "required", "none"):

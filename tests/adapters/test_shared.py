@@ -1,4 +1,4 @@
-"""How long the engine behind an adapter stays loaded."""
+"""What the adapters have in common: their options, and how long their engine stays loaded."""
 
 import copy
 import gc
@@ -11,6 +11,7 @@ import pytest
 
 import kvmem
 from kvmem import _engines
+from kvmem._settings import request_options
 from kvmem.agent_framework import KVMemChatClient
 from kvmem.autogen import KVMemChatCompletionClient
 from kvmem.langchain import ChatKVMem, KVMemEmbeddings
@@ -134,3 +135,12 @@ def test_users_and_salts_reach_the_engine(tiny):
     assert reused(user="ann") > 400
     assert 0 < reused(user="bob") < 230
     assert reused(user="ann", cache_salt="other") == 0
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize("volatile", [False, "<notes>.*</notes>"])
+def test_every_adapter_offers_the_request_options(adapter, volatile):
+    options = {"volatile": volatile, "user": "ann", "cache_salt": "pepper"}
+    model = adapter("any", **options)
+    settings = getattr(model, "_config", None) or getattr(model, "_settings", model)
+    assert request_options(settings) == options

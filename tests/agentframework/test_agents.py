@@ -196,7 +196,7 @@ async def test_a_runs_options_override_the_clients(client, saying):
 @pytest.mark.parametrize(
     ("message", "options", "cause"),
     [
-        (Content.from_uri("https://localhost/a.png", media_type="image/png"), {}, "image/png"),
+        (Content.from_uri("https://localhost/a.png", media_type="image/png"), {}, "image_url"),
         ("Hello", {"tools": [{"type": "web_search"}]}, "hosted 'web_search'"),
         ("Hello", {"temperatur": 1}, "did you mean 'temperature'"),
         ("Hello", {"tool_choice": "required"}, "no tools"),
@@ -254,3 +254,15 @@ async def test_an_agents_block_leaves_its_client_open(client):
     async with Agent(model, name="clerk") as clerk:
         await clerk.run("Hello")
     assert not engine.closed
+
+
+async def test_a_picture_in_a_tools_result_becomes_a_note(client):
+    async def prompt_tokens(part):
+        call = Content.from_function_call("1", "look", arguments={})
+        result = Content.from_function_result("1", result=[Content.from_text("See:"), part])
+        history = [*HELLO, Message("assistant", [call]), Message("tool", [result])]
+        return (await client().get_response(history)).usage_details["input_token_count"]
+
+    picture = Content.from_data(b"png", "image/png")
+    note = Content.from_text("[A picture was left out here, because you can read only text.]")
+    assert await prompt_tokens(picture) == await prompt_tokens(note)

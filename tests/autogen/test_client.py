@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 from autogen_core import CancellationToken, Image
 from autogen_core.model_context import TokenLimitedChatCompletionContext
-from autogen_core.models import SystemMessage, UserMessage
+from autogen_core.models import AssistantMessage, SystemMessage, UserMessage
 from autogen_core.tools import FunctionTool
 from pydantic import BaseModel
 
@@ -108,7 +108,7 @@ async def test_a_token_limited_context(client, limit, kept):
 
 async def test_bad_input_is_refused_by_name(client):
     model, picture = client(), Image(PIL.Image.new("RGB", (1, 1)))
-    with pytest.raises(InvalidRequestError, match=r"messages\[0\] holds an image"):
+    with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[1\].*image_url"):
         await model.create([UserMessage(content=["See:", picture], source="user")])
     with pytest.raises(InvalidRequestError, match="paint"):
         await model.create(HELLO, tools=[REST], tool_choice=PAINT)
@@ -177,3 +177,14 @@ async def test_the_key_reaches_the_server(saying, tmp_path):
         ).content == "Hello there"
         with pytest.raises(KVMemError, match="key"):
             await KVMemChatCompletionClient("any", base_url=url, api_key="wrong").create(HELLO)
+
+
+def test_an_earlier_picture_becomes_a_note(client):
+    picture = Image(PIL.Image.new("RGB", (1, 1)))
+    note = "[A picture was left out here, because you can read only text.]"
+    later = [AssistantMessage(content="No idea.", source="a"), *HELLO]
+    seen, noted = (
+        client().count_tokens([UserMessage(content=["See:", part], source="user"), *later])
+        for part in (picture, note)
+    )
+    assert seen == noted

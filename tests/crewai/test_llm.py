@@ -101,7 +101,7 @@ def test_bad_input_is_refused_by_name_and_reported(llm, events):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with pytest.raises(InvalidRequestError, match="image_url"):
         llm().call([{"role": "user", "content": [image]}])
-    with pytest.raises(InvalidRequestError, match="text only"):
+    with pytest.raises(InvalidRequestError, match="'file'; only text"):
         llm().call([{"role": "user", "content": "See.", "files": {"photo": "photo.png"}}])
     with pytest.raises(InvalidRequestError, match="triple"):
         llm(tool_choice="triple").call("Hello", tools=[DOUBLE])

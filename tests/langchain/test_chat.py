@@ -133,10 +133,17 @@ async def test_a_prompt_past_the_context_is_both_libraries_overflow(chat):
     ],
     ids=lambda block: block["type"],
 )
-def test_media_blocks_are_refused(chat, block):
+def test_media_are_refused_in_the_question_and_noted_elsewhere(chat, block):
     message = HumanMessage([{"type": "text", "text": "What is this?"}, block])
-    with pytest.raises(kvmem.InvalidRequestError, match=f"'{block['type']}'.*only text"):
+    with pytest.raises(kvmem.InvalidRequestError, match=f"'{block['type'][:5]}.*only text"):
         chat().invoke([message])
+    later = [AIMessage("No idea."), HumanMessage("Go on.")]
+    kind = "sound" if block["type"] == "audio" else "picture"
+    noted = HumanMessage(
+        f"What is this?\n[A {kind} was left out here, because you can read only text.]"
+    )
+    count = chat().get_num_tokens_from_messages
+    assert prompt_tokens(chat().invoke([message, *later])) == count([noted, *later])
 
 
 def test_a_misspelt_keyword_of_a_call_is_an_error(chat):

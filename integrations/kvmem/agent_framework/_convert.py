@@ -20,7 +20,8 @@ from kvmem import Chunk, InvalidRequestError, Reply, _shapes
 
 # What the framework keeps in a history for itself, and not for the model.
 _BOOKKEEPING = ("usage", "error", "function_approval_request", "function_approval_response")
-_SUPPORTED = ("text", "text_reasoning", "function_call", "function_result", *_BOOKKEEPING)
+_NOT_BLOCKS = ("text_reasoning", "function_call", "function_result", *_BOOKKEEPING)
+_ATTACHMENTS = ("data", "uri", "hosted_file")
 # Options that cannot change a reply. A client has one model, so `model` is among them.
 _IGNORED = ("instructions", "model", "metadata", "store")
 _FORMATS = ("text", "json_object", "json_schema")
@@ -38,14 +39,12 @@ def _turns(message: Message, agent: str | None) -> Iterator[dict[str, Any]]:
     def contents(kind: str) -> list[Content]:
         return [content for content in message.contents if content.type == kind]
 
-    for content in message.contents:
-        for part in (content, *(content.items or ())):  # a tool's result has parts of its own
-            if part.type not in _SUPPORTED:
-                kind = part.media_type or part.type
-                raise InvalidRequestError(f"a message holds {kind}, and kvmem reads text only")
     for result in contents("function_result"):
-        yield {"role": "tool", "tool_call_id": result.call_id, "content": result.result or ""}
-    texts = [content.text or "" for content in contents("text")]
+        items = _blocks(result.items or ())
+        has_attachment = any(block["type"] != "text" for block in items)
+        content = items if has_attachment else result.result or ""
+        yield {"role": "tool", "tool_call_id": result.call_id, "content": content}
+    blocks = _blocks(message.contents)
     calls = [
         {
             "id": call.call_id,
@@ -54,9 +53,9 @@ def _turns(message: Message, agent: str | None) -> Iterator[dict[str, Any]]:
         }
         for call in contents("function_call")
     ]
-    if not texts and not calls:
+    if not blocks and not calls:
         return
-    turn: dict[str, Any] = {"role": message.role, "content": "\n".join(texts)}
+    turn: dict[str, Any] = {"role": message.role, "content": _shapes.to_content(blocks)}
     # In a workflow, other agents' replies arrive as the assistant's. They are not this one's words.
     by_another_agent = agent and message.author_name not in (None, agent) and not calls
     if message.role == "user" or (message.role == "assistant" and by_another_agent):
@@ -65,6 +64,22 @@ def _turns(message: Message, agent: str | None) -> Iterator[dict[str, Any]]:
         reasoning = "".join(content.text or "" for content in contents("text_reasoning"))
         turn |= {"tool_calls": calls, "reasoning_content": reasoning}
     yield turn
+
+
+def _blocks(contents: Sequence[Content]) -> list[dict[str, Any]]:
+    """Convert the text and the attachments, in their order."""
+    blocks = []
+    for content in contents:
+        medium = (content.media_type or "").partition("/")[0]
+        if content.type == "text":
+            blocks.append({"type": "text", "text": content.text or ""})
+        elif content.type in _ATTACHMENTS and medium == "image" and content.uri:
+            blocks.append(_shapes.image_block(content.uri))
+        elif content.type in _ATTACHMENTS:
+            blocks.append({"type": medium if medium in ("image", "audio", "video") else "file"})
+        elif content.type not in _NOT_BLOCKS:
+            raise InvalidRequestError(f"a message holds {content.type}, which kvmem cannot read")
+    return blocks
 
 
 def to_options(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def to_messages(messages: Sequence[LLMMessage]) -> list[dict[str, Any]]:
         if isinstance(message, SystemMessage):
             converted.append({"role": "system", "content": message.content})
         elif isinstance(message, UserMessage):
-            converted.append(_user(message, index))
+            converted.append(_user(message))
         elif isinstance(message, AssistantMessage):
             converted.append(_assistant(message))
         elif isinstance(message, FunctionExecutionResultMessage):
@@ -47,13 +47,16 @@ def to_messages(messages: Sequence[LLMMessage]) -> list[dict[str, Any]]:
     return _shapes.with_cues(converted)
 
 
-def _user(message: UserMessage, index: int) -> dict[str, Any]:
+def _user(message: UserMessage) -> dict[str, Any]:
     parts = [message.content] if isinstance(message.content, str) else message.content
-    texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) < len(parts):
-        raise InvalidRequestError(f"messages[{index}] holds an image, and kvmem reads text only")
+    blocks = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else _shapes.image_block(part.data_uri)
+        for part in parts
+    ]
     name = {} if message.source in ("user", "") else {"name": message.source}
-    return {"role": "user", "content": "\n".join(texts), **name}
+    return {"role": "user", "content": _shapes.to_content(blocks), **name}
 
 
 def _assistant(message: AssistantMessage) -> dict[str, Any]:

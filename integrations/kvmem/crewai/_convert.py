@@ -18,9 +18,16 @@ def copy_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str,
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping):
             raise InvalidRequestError(f"messages[{index}] must be a dict with a role and content")
-        if message.get("files"):
-            raise InvalidRequestError(f"messages[{index}] has files, and kvmem reads text only")
-    return [{key: m[key] for key in _MESSAGE_KEYS if key in m} for m in messages]
+    return [_copy(message) for message in messages]
+
+
+def _copy(message: Mapping[str, Any]) -> dict[str, Any]:
+    copy = {key: message[key] for key in _MESSAGE_KEYS if key in message}
+    if message.get("files"):  # the engine refuses them, or notes that they were left out
+        content = copy.get("content") or ""
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        copy["content"] = [*blocks, *({"type": "file"} for _ in message["files"])]
+    return copy
 
 
 def to_prompt(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

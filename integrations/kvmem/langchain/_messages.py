@@ -14,6 +14,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
+from kvmem._shapes import image_block, to_content
 from kvmem.langchain._errors import InvalidRequestError
 from kvmem.langchain._replies import UNPARSED
 
@@ -28,7 +29,7 @@ def to_engine(messages: Sequence[BaseMessage]) -> list[dict[str, Any]]:
 
 
 def _convert(message: BaseMessage, index: int) -> dict[str, Any]:
-    result: dict[str, Any] = {"role": _role(message, index), "content": _text(message, index)}
+    result: dict[str, Any] = {"role": _role(message, index), "content": _content(message)}
     if message.name:
         result["name"] = message.name
     if isinstance(message, ToolMessage):
@@ -62,25 +63,36 @@ def _role(message: BaseMessage, index: int) -> str:
     raise InvalidRequestError(f"message {index} is a {type(message).__name__}, which has no role")
 
 
-def _text(message: BaseMessage, index: int) -> str:
+def _content(message: BaseMessage) -> str | list[dict[str, Any]]:
     if isinstance(message.content, str):
         return message.content
     is_reply = isinstance(message, AIMessage)
-    texts = []
-    for block in message.content:
-        if isinstance(block, str):
-            texts.append(block)
-            continue
-        kind = block.get("type")
-        if kind in _TEXT and isinstance(block.get("text"), str):
-            texts.append(block["text"])
-        elif not (is_reply and kind in _REASONING + _CALLS):
-            raise InvalidRequestError(
-                f"message {index} has a content block of type {kind!r}, but kvmem reads only text"
-            )
+    blocks = [_block(block) for block in message.content]
+    if not is_reply:
+        return to_content(blocks)
+    blocks = [block for block in blocks if block.get("type") not in _REASONING + _CALLS]
+    if any(block.get("type") != "text" for block in blocks):
+        return blocks
     # A streamed reply's blocks are pieces of one text, which must come back as it was written.
-    separator = "" if is_reply else "\n"
-    return separator.join(texts)
+    return "".join(block["text"] for block in blocks)
+
+
+def _block(block: str | dict[str, Any]) -> dict[str, Any]:
+    """Convert text and images. The engine decides what becomes of any other block."""
+    match block:
+        case str(text):
+            return {"type": "text", "text": text}
+        case {"type": kind, "text": str(text)} if kind in _TEXT:
+            return {"type": "text", "text": text}
+        case {"type": "image", "url": str(url)}:
+            return image_block(url)
+        case {"type": "image", "base64": str(data), "mime_type": str(media_type)}:
+            return image_block(f"data:{media_type};base64,{data}")
+        case {"type": "image_url", "image_url": image}:
+            return {"type": "image_url", "image_url": image}
+        case {"type": "text-plain"}:  # a file that is not given as text
+            return {"type": "file"}
+    return {"type": block.get("type")}
 
 
 def _calls(message: AIMessage) -> list[dict[str, Any]]:
