@@ -13,7 +13,7 @@ from kvmem_core import errors
 from kvmem_core.types import TokenLogprob
 
 
-class Kind(NamedTuple):
+class ErrorKind(NamedTuple):
     error: type[errors.KVMemError]
     status: int
     code: str
@@ -21,16 +21,16 @@ class Kind(NamedTuple):
 
 # A subclass stands before its parent.
 KINDS = (
-    Kind(errors.ContextLengthError, 400, "context_length_exceeded"),
-    Kind(errors.UnknownAgentError, 404, "agent_not_found"),
-    Kind(errors.InvalidRequestError, 400, "invalid_request"),
-    Kind(errors.UnsupportedModelError, 400, "unsupported_model"),
-    Kind(errors.QueueFullError, 429, "queue_full"),
-    Kind(errors.CapacityError, 413, "memory_budget_exceeded"),
-    Kind(errors.StorageError, 507, "storage_error"),
-    Kind(errors.EngineClosedError, 503, "engine_closed"),
-    Kind(errors.RequestTimeoutError, 504, "timeout"),
-    Kind(errors.KVMemError, 500, "server_error"),
+    ErrorKind(errors.ContextLengthError, 400, "context_length_exceeded"),
+    ErrorKind(errors.UnknownAgentError, 404, "agent_not_found"),
+    ErrorKind(errors.InvalidRequestError, 400, "invalid_request"),
+    ErrorKind(errors.UnsupportedModelError, 400, "unsupported_model"),
+    ErrorKind(errors.QueueFullError, 429, "queue_full"),
+    ErrorKind(errors.CapacityError, 413, "memory_budget_exceeded"),
+    ErrorKind(errors.StorageError, 507, "storage_error"),
+    ErrorKind(errors.EngineClosedError, 503, "engine_closed"),
+    ErrorKind(errors.RequestTimeoutError, 504, "timeout"),
+    ErrorKind(errors.KVMemError, 500, "server_error"),
 )
 
 
