@@ -13,6 +13,8 @@ from kvmem import Engine
 from kvmem_core.backends.metal import attention
 from kvmem_core.backends.portable import tuning
 from kvmem_core.backends.portable.group import METHODS
+from kvmem_core.backends.portable.pools import Queries
+from kvmem_core.cache.spec import GroupSpec
 from tests.helpers import ROOT, follow_up, inside, together
 from tests.tiny import ask, conversation, text
 
@@ -97,18 +99,65 @@ def test_a_broken_kernel_falls_back(start, plant, caplog, change, cause, kernels
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seconds", [[3.0, 1.0], [1.0, 3.0]], ids=["alone", "in a batch"])
-def test_a_slower_kernel_is_left_unless_it_is_asked_for(start, speed, seconds):
-    speed["fused"] = seconds
+def test_a_slower_kernel_is_left_unless_it_is_asked_for(start, speed):
+    speed["fused"] = [4.0, 4.0]
     found, fused = start()
     assert (found.problem, fused) == ("they were slower", False)
     assert start(kernels="metal")[1]
 
 
+@pytest.fixture
+def decide(speed, monkeypatch):
+    """`decide()` gives the verdict between dequantizing and a kernel that is taken to be right."""
+    monkeypatch.setattr(tuning, "_check", lambda *_: None)
+    candidates = tuning.Candidates({"dequantize": METHODS["dequantize"]}, {"metal": object()})
+    shape = GroupSpec(1, 1, 16, 16, "bfloat16", 4), Queries(1, mx.bfloat16)
+    return functools.partial(tuning.decide, *shape, candidates, insist=False)
+
+
+@pytest.mark.parametrize(
+    "seconds, alone, batch",
+    [
+        ([2.02, 0.77], "metal", "metal"),
+        ([3.0, 1.0], "dequantize", "metal"),
+        ([1.0, 4.0], "metal", "dequantize"),
+    ],
+)
+def test_one_agent_and_a_batch_each_get_their_faster_method(decide, speed, seconds, alone, batch):
+    speed["fused"] = seconds
+    verdict = decide()
+    assert (verdict.alone, verdict.choice, verdict.problem) == (alone, batch, None)
+
+
+@pytest.mark.parametrize(
+    "error, remembered",
+    [
+        (RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory"), False),
+        (RuntimeError("[metal::Device] Unable to build metal library from source"), True),
+        (FloatingPointError("attention over packed pages is off by 40%"), True),
+    ],
+)
+def test_only_a_failure_that_would_recur_is_remembered(decide, monkeypatch, error, remembered):
+    def check(spec, form, method):
+        if method not in METHODS.values():
+            raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "_check", check)
+        assert "failed their trial" in decide().problem
+    assert decide().choice == ("dequantize" if remembered else "metal")
+
+
+def test_heads_that_the_kernels_do_not_cover_are_named(tiny, speed):
+    with Engine(tiny(head_dim=512, **SMALL), disk_budget=0, kv_bits=16) as engine:
+        (line,) = inside(engine, lambda core: core.model.slow_paths())
+    assert line.startswith("2 x attention (heads of 512): MLX's own")
+
+
 @pytest.mark.slow
 def test_a_verdict_lasts_until_the_machine_or_the_kernel_changes(start, speed, monkeypatch):
     first, fused = start()
-    speed["fused"] = [3.0, 3.0]
+    speed["fused"] = [4.0, 4.0]
     assert fused and start() == (first, True)
     monkeypatch.setattr(tuning, "_check", lambda *_: None)
     files = {first.file}
@@ -173,7 +222,7 @@ def test_doctor_shows_the_verdict(tiny, speed):
 
     from kvmem_core.cli import main
 
-    speed["fused"] = [3.0, 3.0]
+    speed["fused"] = [4.0, 4.0]
     command = ["doctor", tiny(**SMALL), "--tokens", "256"]
     assert "they were slower" in CliRunner().invoke(main, command).stdout
     found = json.loads(CliRunner().invoke(main, [*command, "--json"]).stdout)

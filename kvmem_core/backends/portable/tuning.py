@@ -8,6 +8,7 @@ import hashlib
 import io
 import logging
 import platform
+import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,14 +29,20 @@ from kvmem_core.errors import summary
 
 log = logging.getLogger("kvmem")
 
+_RULES = 2  # the version of the rules below, which a stored verdict followed
 _FALLBACK = "dequantize"
 # Cached and new tokens: no past, the ends of a page, drafts across one, and a split context.
 _CHECKED = [(0, 1), (63, 1), (128, 1), (188, FEW_TOKENS), (5, 3), (700, 1)]
 _PLAIN = [[(130, 1), (5, 1)], [(130, 1)]]  # with no drafts, and alone, a method may go another way
 _TIMED = [[4096], [256, 512, 1024, 2048, 2048, 3072, 4096, 4096]]  # one agent, and a batch
+_ALONE, _BATCH = range(2)  # their places in `_TIMED`
 # Dequantizing a batch must win clearly. Its time and memory grow faster than the trial's shows.
 _HANDICAP = 1.3
-_LAYERS, _REPEATS = 8, 3
+# A fused kernel wins a near tie. The trial's contexts are short, and its lead grows with them.
+_FUSED_CREDIT = 1.15
+_LAYERS = 8
+_REPEATS = 3
+_COMPILE_ERROR = re.compile(r"Unable to (build|load)|compile")
 _RECORD = pydantic.TypeAdapter(Verdict)
 
 
@@ -60,7 +67,7 @@ def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bo
     # giving the same logits.
     machine = device.chip(), platform.platform(), mx.__version__
     kernels = list(candidates.portable), list(candidates.fused), candidates.source, insist
-    key = repr((machine, kernels, dataclasses.astuple(spec), form))
+    key = repr((_RULES, machine, kernels, dataclasses.astuple(spec), form))
     path = folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     window = f", window of {spec.window}" if spec.window else ""
     shape = f"{form.heads}/{spec.kv_heads} heads of {spec.key_dim}, {spec.bits} bits{window}"
@@ -70,13 +77,18 @@ def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bo
         except pydantic.ValidationError:  # a new file, or a damaged one
             verdict = None
         if verdict is None or (insist and verdict.choice not in candidates.fused):
-            # Should the trial take the process down, the next one finds this.
             log.info("timing the ways to attend (%s). The first start compiles them.", shape)
+            # Should the trial take the process down, the next one finds this.
             cause = "a process died during their trial"
-            _write(file, Verdict(shape, _FALLBACK, _FALLBACK, cause, {}, str(path)))
+            died = Verdict(shape, _FALLBACK, _FALLBACK, cause, {}, str(path))
+            _write(file, _RECORD.dump_json(died))
             with _erased_at_exit(path):
-                verdict = Verdict(shape, *_hold_trial(spec, form, candidates, insist), str(path))
-            _write(file, verdict)
+                seconds, errors = _hold_trial(spec, form, candidates)
+            batch, alone = (_choose(seconds, case, candidates, insist) for case in (_BATCH, _ALONE))
+            problem = _problem(seconds, errors, candidates, {batch, alone})
+            verdict = Verdict(shape, batch, alone, problem, seconds, str(path))
+            lasting = all(map(_would_recur, errors.values()))
+            _write(file, _RECORD.dump_json(verdict) if lasting else b"")
     if verdict.problem and candidates.fused:
         log.warning(
             "Attention (%s) uses the portable pass and not the Metal kernels, because %s. "
@@ -87,28 +99,52 @@ def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bo
 
 
 def _hold_trial(
-    spec: GroupSpec, form: Queries, candidates: Candidates, insist: bool
-) -> tuple[str, str, str | None, dict[str, list[float]]]:
-    seconds, problem = {}, None
+    spec: GroupSpec, form: Queries, candidates: Candidates
+) -> tuple[dict[str, list[float]], dict[str, Exception]]:
+    """Return the times of the methods that are correct, and the errors of the others."""
+    seconds = {}
+    errors = {}
     for name, method in {**candidates.portable, **candidates.fused}.items():
         try:
             _check(spec, form, method)
             seconds[name] = [time_decode(spec, form, method, lengths) for lengths in _TIMED]
         except Exception as error:
             log.debug("%s failed its trial", name, exc_info=True)
-            if name in candidates.fused:
-                problem = f"they failed their trial: {summary(error)}"
+            errors[name] = error
+    return seconds, errors
 
-    portable = [name for name in candidates.portable if name in seconds]
-    alone = min(portable, key=lambda name: seconds[name][0], default=_FALLBACK)
-    costs = {name: seconds[name][1] * (_HANDICAP if name == _FALLBACK else 1) for name in portable}
-    batch = min(costs, key=costs.__getitem__, default=_FALLBACK)
-    bar = (seconds[alone][0], seconds[batch][1]) if portable and not insist else np.inf
-    fused = [name for name in candidates.fused if name in seconds]
-    if winners := [name for name in fused if np.less_equal(seconds[name], bar).all()]:
-        best = min(winners, key=lambda name: np.prod(seconds[name]))
-        return best, best, None, seconds
-    return batch, alone, "they were slower" if fused else problem, seconds
+
+def _choose(
+    seconds: Mapping[str, list[float]], case: int, candidates: Candidates, insist: bool
+) -> str:
+    """Name the best method for one agent, or for a batch."""
+
+    def cost(name: str) -> tuple[bool, float]:
+        if name in candidates.fused:
+            return False, seconds[name][case] / _FUSED_CREDIT
+        handicap = _HANDICAP if (name, case) == (_FALLBACK, _BATCH) else 1
+        return insist, seconds[name][case] * handicap
+
+    return min(seconds, key=cost, default=_FALLBACK)
+
+
+def _problem(
+    seconds: Mapping[str, list[float]],
+    errors: Mapping[str, Exception],
+    candidates: Candidates,
+    chosen: set[str],
+) -> str | None:
+    """Say why no fused kernel was chosen, if there was one to choose."""
+    if not candidates.fused or chosen & candidates.fused.keys():
+        return None
+    if seconds.keys() & candidates.fused.keys():
+        return "they were slower"
+    return f"they failed their trial: {summary(errors[next(iter(candidates.fused))])}"
+
+
+def _would_recur(error: Exception) -> bool:
+    """Tell a wrong result or a compiler's refusal from trouble that passes, such as a busy GPU."""
+    return isinstance(error, FloatingPointError) or bool(_COMPILE_ERROR.search(str(error)))
 
 
 def _check(spec: GroupSpec, form: Queries, method: Method) -> None:
@@ -171,11 +207,11 @@ def _locked(path: Path) -> Iterator[IO[bytes]]:
                 fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _write(file: IO[bytes], verdict: Verdict) -> None:
+def _write(file: IO[bytes], record: bytes) -> None:
     with contextlib.suppress(OSError):  # a full disk
         file.seek(0)
         file.truncate()
-        file.write(_RECORD.dump_json(verdict))
+        file.write(record)
 
 
 @contextlib.contextmanager
