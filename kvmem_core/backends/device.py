@@ -1,24 +1,11 @@
-"""What this machine offers: MLX's device, and how much memory to plan on."""
+"""The device that MLX runs on."""
 
-import contextlib
 import os
-from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 import platformdirs
-import psutil
-
-_FREED_BUFFER_BYTES = 2 << 30
-
-
-class UsableMemory(NamedTuple):
-    """Bytes for weights and caches together, leaving room for activations and other programs."""
-
-    planned: int  # on an otherwise idle machine
-    free: int  # at this moment
 
 
 def kind() -> str:
@@ -46,21 +33,3 @@ def prepare() -> None:
         os.environ.setdefault("MLX_PTX_CACHE_DIR", str(compiled))
         # It counts a process's new graph shapes, never resets, and aborts at 800.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
-    # MLX keeps freed buffers, and with ever-changing shapes they would fill the device.
-    if (previous := mx.set_cache_limit(_FREED_BUFFER_BYTES)) < _FREED_BUFFER_BYTES:
-        mx.set_cache_limit(previous)
-
-
-def usable_memory() -> UsableMemory:
-    """Measure the default device's memory."""
-    if kind() == "cuda":
-        free = int(0.85 * mx.device_info()["free_memory"])
-        return UsableMemory(free, free)
-    host = psutil.virtual_memory()
-    free = int(0.85 * host.available)
-    if kind() == "metal":
-        return UsableMemory(int(0.85 * mx.device_info()["max_recommended_working_set_size"]), free)
-    total = host.total
-    with contextlib.suppress(OSError, ValueError):  # a container's limit
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return UsableMemory(total // 2, free)

@@ -148,6 +148,8 @@ class MlxLm:
         device.prepare()
         mx.set_cache_limit(8 << 30)
         self.model, _ = mlx_lm.load(str(locate(model)))
+        if device.kind() == "metal":  # as `mlx_lm.generate` does, which `generate_step` leaves out
+            mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
         self._prompts, self._file = prompts, folder / "prompt.safetensors"
         self._cache: list[Any] = []
         self._stored = 0

@@ -1,7 +1,6 @@
 """The engine's parts, and its step. Everything here runs on the worker thread."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable
 
@@ -41,7 +40,8 @@ class Core:
         backend = model.backend
         self.runner = Runner(network, self.share.budget, backend.lookahead, backend.allocator())
         self.pages = pages = self.runner.pages
-        chunk = self._chunk_size()
+        wanted_chunk = config.prefill_chunk or backend.prefill_chunk
+        chunk = self.share.fit(pages.spec, model.context_length, wanted_chunk)
         self.preparer = Preparer(model, pages.spec, chunk, config.namespace)
         self.tiers = Tiers(pages, store, shared, record, config, chunk, post)
         self._renderers = Background("kvmem-render", _RENDER_THREADS, post)
@@ -63,8 +63,8 @@ class Core:
     def step(self) -> bool:
         """Plan a step, run it, and commit it. Returns whether anything happened."""
         before = self.scheduler.requests
-        if self.config.memory_budget is None:  # other engines come and go
-            self.pages.budget = self.share.budget
+        if self.config.memory_budget is None:  # other engines and programs come and go
+            self.pages.budget = self.share.budget_for(self._bytes_in_flight)
         plan = self.scheduler.plan()
         if plan:
             self._run(plan)
@@ -100,12 +100,13 @@ class Core:
         for request, feed in plan.items():
             self._run({request: feed})
 
-    def _chunk_size(self) -> int:
-        """Return the prompt tokens of one step. Their pages are not quantized until it ends."""
-        wanted = self.config.prefill_chunk or self.model.backend.prefill_chunk
-        page_bytes = sum(group.exact_bytes for group in self.pages.spec.groups)
-        pages = min(math.ceil(wanted / PAGE), self._scratch_holds(page_bytes))
-        return PAGE * max(1, pages)
+    def _bytes_in_flight(self) -> int:
+        """Return the cache memory that the requests in flight need, with a page each to grow."""
+        total = 0
+        for request in self.scheduler.requests:
+            generated = request.generation.count if request.generation else 0
+            total += self.preparer.peak_bytes(len(request.tokens) + generated + PAGE)
+        return total
 
     def _speculator(self) -> Speculator:
         spec = self.pages.spec

@@ -31,7 +31,7 @@ class Runner:
     ) -> None:
         self.network = network
         self.lookahead = lookahead and network.route.paged_decode
-        spare = network.backend.spare_share
+        spare = network.backend.spare_share(network.spec, budget)
         self.pages = Pages(network.spec, network.kernels, network.states, budget, allocate, spare)
         self._queued: _Queued | None = None
 

@@ -86,6 +86,10 @@ class Model:
         """Describe each kind of layer or weight that misses this backend's fast path."""
         route = self.route
         found = self.backend.slow_weights(self.weights.module)
+        for group in self.spec(self._config.kv_bits).groups:
+            if cause := self.backend.slow_attention(group):
+                layers = f"{group.layers} x attention (heads of {group.key_dim})"
+                found.append(f"{layers}: MLX's own, since {cause}")
         if not route.paged_decode:
             found.append("attention: the model's own, so agents decode one at a time")
         elif not route.mixed and self.spec(16).state:

@@ -82,7 +82,7 @@ class Models:
         if len(set(names)) == 1 and allowance is None:
             return cls.of(Engine(names[0], **options))
         # These load MLX.
-        from kvmem_core.backends import device
+        from kvmem_core.backends.memory.usable import usable_memory
         from kvmem_core.model.files import locate
 
         config = Config.parse(options)
@@ -93,7 +93,7 @@ class Models:
             trust = config.trust_remote_code
             folder = locate(name, trust_remote_code=trust, revision=config.revision)
             weights[name] = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
-        total = device.usable_memory().planned if allowance is None else allowance
+        total = usable_memory().planned if allowance is None else allowance
         room, share = share_memory(weights, total, config.memory_budget)
         # Without either setting, the open engines divide what their weights leave by themselves.
         if allowance is not None or config.memory_budget is not None:

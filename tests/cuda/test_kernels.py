@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from kvmem_core.backends.cuda import paged, pinned, stream
+from kvmem_core.backends.cuda import group, paged, pinned, stream
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.sampler import Logits
 from kvmem_core.backends.cuda.replay.sampler import Sampler as DeviceSampler
@@ -17,7 +17,7 @@ from kvmem_core.backends.cuda.storage import locate
 from kvmem_core.cache.spec import GroupSpec
 from kvmem_core.model.sampling import Draw, Row, Sampler
 from kvmem_core.options import Options
-from tests.kernels.cases import assert_matches_portable
+from tests.kernels.cases import assert_matches_portable, run
 from tests.kernels.recurrent_cases import assert_matches_numpy
 
 MANNERS = [
@@ -58,6 +58,22 @@ def test_long_chunks_take_the_flash_kernel_of_ampere(device, monkeypatch, keys, 
     small = dataclasses.replace(device, wgmma=False, processors=1)
     kernels = CudaKernels(GroupSpec(1, 1, keys, 64, "float16", 4, window), small)
     assert_matches_portable(kernels, 3, passes=[(140,), (70,)], longest=70)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_gpu_before_ampere_builds_its_scores_in_pieces(device, monkeypatch, window):
+    def counted(queries, keys, *args, **options):
+        scores.append(4 * queries.size // queries.shape[-1] * keys.shape[2])
+        return attention(queries, keys, *args, **options)
+
+    scores, attention = [], mx.fast.scaled_dot_product_attention
+    spec = GroupSpec(1, 1, 64, 64, "float16", 4, window)
+    kernels = CudaKernels(spec, dataclasses.replace(device, mma=False, wgmma=False))
+    monkeypatch.setattr(group, "_SCORE_BYTES", 40_000)
+    assert_matches_portable(kernels, 2, passes=[(150, 3), (90, 1)])
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", counted)
+    run(kernels, 2, passes=[(150, 3), (90, 1)])
+    assert 20_000 < max(scores) <= 40_000
 
 
 def test_pinned_memory_is_lent_until_its_last_view_goes():

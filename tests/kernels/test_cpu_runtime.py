@@ -19,7 +19,7 @@ if sys.platform != "linux":
 from kvmem_core.backends.cpu import elementwise
 from kvmem_core.backends.cpu.matrix import Matrix
 from kvmem_core.backends.cpu.memory import Arena
-from kvmem_core.backends.cpu.target import cpu_quota
+from kvmem_core.backends.memory.cgroup import cpu_quota
 
 HERE = Path(__file__).parent
 

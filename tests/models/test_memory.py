@@ -13,15 +13,16 @@ import numpy as np
 import pytest
 
 from kvmem import Engine
-from kvmem_core.backends import device
-from kvmem_core.backends.device import UsableMemory
 from kvmem_core.backends.interface import Span
-from kvmem_core.backends.memory import allowance, wiring
+from kvmem_core.backends.memory import allowance, cgroup, usable, wiring
 from kvmem_core.backends.memory.allowance import Share
+from kvmem_core.backends.memory.usable import UsableMemory
+from kvmem_core.cache.sequence import peak_bytes
+from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 from kvmem_core.config import Config
 from kvmem_core.model.model import Model
 from kvmem_core.model.network import Part
-from tests.helpers import KERNELS, inside
+from tests.helpers import KERNELS, follow_up, inside
 from tests.tiny import ask, conversation, distributions, text
 
 GIB = 1 << 30
@@ -29,14 +30,14 @@ GIB = 1 << 30
 
 class Weights:
     def __init__(self, gib):
-        self.nbytes = gib * GIB
+        self.nbytes = int(gib * GIB)
 
 
 @pytest.fixture
 def alone(monkeypatch):
     """No other test's engine counts, and the machine has 20 GiB to plan on."""
     monkeypatch.setattr(allowance, "_shares", ())
-    monkeypatch.setattr(device, "usable_memory", lambda: UsableMemory(20 * GIB, 20 * GIB))
+    monkeypatch.setattr(usable, "usable_memory", lambda *_: UsableMemory(20 * GIB, 20 * GIB))
 
 
 def weights_of(engine):
@@ -44,7 +45,7 @@ def weights_of(engine):
 
 
 def test_default_budgets_divide_what_the_weights_and_fixed_budgets_leave(alone):
-    memory, small, large = UsableMemory(20 * GIB, 30 * GIB), Weights(2), Weights(6)
+    memory, small, large = UsableMemory(20 * GIB, 20 * GIB), Weights(2), Weights(6)
     first, woken = Share(memory, small, None), []
     first.on_change = lambda: woken.append(first.budget)
     assert first.budget == 18 * GIB
@@ -58,9 +59,105 @@ def test_default_budgets_divide_what_the_weights_and_fixed_budgets_leave(alone):
     assert woken == [9 * GIB, 4 * GIB, 9 * GIB, 18 * GIB]
 
 
-@pytest.mark.parametrize("free, budget", [(30, 16), (12, 8), (3, 4)])
+@pytest.mark.parametrize("free, budget", [(26, 16), (8, 8), (-1, 4)])
 def test_the_default_budget_heeds_free_memory_down_to_a_quarter(alone, free, budget):
-    assert Share(UsableMemory(20 * GIB, free * GIB), Weights(4), None).budget == budget * GIB
+    share = Share(UsableMemory(20 * GIB, 24 * GIB, lambda: free * GIB), Weights(4), None)
+    assert share.budget == budget * GIB
+    assert share.budget_for(lambda: 18 * GIB) == 18 * GIB  # which only idle agents heed
+    assert share.budget_for(lambda: 99 * GIB) == share.entitled == 20 * GIB
+
+
+def test_free_memory_is_read_again_and_small_changes_are_ignored(alone, monkeypatch):
+    monkeypatch.setattr(allowance, "_REREAD_SECONDS", 0)
+    readings = iter([5, 4.9, 12, 0])
+    share = Share(UsableMemory(20 * GIB, 20 * GIB, lambda: next(readings) * GIB), Weights(4), None)
+    assert [share.budget // GIB for _ in range(3)] == [5, 5, 12]
+    share.held = lambda: 9 * GIB  # what the caches hold is not lost to them
+    assert share.budget == 9 * GIB
+
+
+def attention(layers, heads, width, window=None):
+    return GroupSpec(layers, heads, width, width, "bfloat16", 4, window)
+
+
+DELTA_STATE = (Field("state", (48, 48, 128, 128), "float32"),)
+# The working set, available memory and weights in GiB, and what the model caches.
+MACS = {
+    "Qwen3-4B in 8 GB": (5.3, 3, 2.1, [attention(36, 8, 128)], ()),
+    "Qwen3-14B in 16 GB": (10.7, 6, 7.8, [attention(40, 8, 128)], ()),
+    "Gemma 3 12B in 16 GB": (10.7, 6, 6.7, [attention(8, 8, 256), attention(40, 8, 256, 1024)], ()),
+    "gpt-oss in 24 GB": (16, 10, 11.3, [attention(12, 8, 64), attention(12, 8, 64, 128)], ()),
+    "Gemma 27B, 24 GB": (17.8, 12, 15, [attention(10, 16, 128), attention(52, 16, 128, 1024)], ()),
+    "Qwen3.5-27B in 24 GB": (17.8, 12, 14.1, [attention(16, 4, 256)], DELTA_STATE),
+    "Qwen3-32B in 24 GB": (17.8, 12, 17.2, [attention(64, 8, 128)], ()),
+}
+
+
+@pytest.mark.parametrize("mac", MACS)
+def test_a_mac_holds_a_useful_prompt_in_useful_chunks(monkeypatch, caplog, mac):
+    working_set, available, weights, groups, state = MACS[mac]
+    host = SimpleNamespace(total=1.5 * working_set * GIB, available=(available - weights) * GIB)
+    info = {"max_recommended_working_set_size": working_set * GIB}
+    monkeypatch.setattr(allowance, "_shares", ())
+    monkeypatch.setattr(usable, "device", SimpleNamespace(kind=lambda: "metal"))
+    monkeypatch.setattr(usable, "mx", SimpleNamespace(device_info=lambda: info))
+    monkeypatch.setattr(usable, "psutil", SimpleNamespace(virtual_memory=lambda: host))
+    share, spec = Share(usable.usable_memory(), Weights(weights), None), CacheSpec(groups, state)
+    chunk = share.fit(spec, 131072, 2048)
+    assert chunk >= 512 and share.budget >= peak_bytes(spec, 16384, chunk)
+    assert ("does not fit" in caplog.text) == (weights > 0.9 * working_set)
+
+
+def test_a_prompt_above_the_budget_runs_and_then_gives_its_memory_back(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(allowance, "_shares", ())
+    monkeypatch.setattr(allowance, "_MIN_BUDGET", 0)
+    monkeypatch.setattr(allowance, "USEFUL_CONTEXT", 64)
+    monkeypatch.setattr(usable, "usable_memory", lambda *_: UsableMemory(0, GIB, lambda: 0))
+    with Engine(tiny(), cache_dir=tmp_path, kv_bits=16) as engine:
+        budget = engine.stats().memory_budget
+        reply = ask(engine, conversation(text(400), "go"), max_tokens=150, agent="a")
+        assert reply.usage.completion_tokens == 150
+        assert inside(engine, lambda core: core.pages.spec.bytes_at(400)) > 2 * budget
+        engine.flush()
+        inside(engine, lambda core: core.step())
+        assert engine.stats().memory_bytes <= budget
+
+
+@pytest.mark.parametrize(
+    "membership, files, expected",
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "700", "memory.max": "900"}, 700),
+        ("4:memory:/job\n3:cpu,cpuacct:/x", {"memory/job/memory.limit_in_bytes": "500"}, 500),
+        ("4:memory:/job\n3:cpu:/x", {"memory/x/memory.limit_in_bytes": "5"}, float("inf")),
+    ],
+)
+def test_the_tightest_memory_limit_of_our_cgroups_counts(tmp_path, membership, files, expected):
+    for name, content in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert cgroup.memory_limit(tmp_path, tmp_path / "membership") == expected
+
+
+def test_an_integrated_gpu_plans_on_the_hosts_memory(monkeypatch):
+    host = SimpleNamespace(total=120 * GIB, available=100 * GIB)
+    monkeypatch.setattr(usable, "device", SimpleNamespace(kind=lambda: "cuda"))
+    monkeypatch.setattr(usable, "mx", SimpleNamespace(device_info=lambda: {"free_memory": 2 * GIB}))
+    monkeypatch.setattr(usable, "psutil", SimpleNamespace(virtual_memory=lambda: host))
+    monkeypatch.setattr(cgroup, "memory_limit", lambda: float("inf"))
+    memory = usable.usable_memory(integrated=True)
+    assert (memory.planned, memory.available()) == (102 * GIB, 88 * GIB)
+    assert usable.usable_memory().planned < 2 * GIB
+
+
+def test_turns_after_a_pause_do_not_resize_the_portable_pools(tiny):
+    capacities, messages = [], conversation(text(400), "go")
+    with Engine(tiny(), disk_budget=0, kernels="portable") as engine:
+        for turn in range(5):
+            reply = ask(engine, messages, agent="a")
+            messages = follow_up(messages, reply, text(100, turn))
+            inside(engine, lambda core: core.pages.relax())
+            capacities.append(inside(engine, lambda core: [p.capacity for p in core.pages.pools]))
+    assert capacities[1:] == capacities[1:2] * 4
 
 
 def test_two_engines_plan_on_one_allowance(alone, tiny):

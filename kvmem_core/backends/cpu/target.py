@@ -1,12 +1,12 @@
 """The processor that kernels are compiled for, and how much of it this process may use."""
 
-import contextlib
-import math
 import os
 import platform
 from pathlib import Path
 
 from numba.core import codegen, config
+
+from kvmem_core.backends.memory.cgroup import cpu_quota
 
 MACHINE = platform.machine()
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -35,23 +35,3 @@ def _siblings(cpu: int) -> str:
         return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:
         return str(cpu)
-
-
-def cpu_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The tightest limit, in processors, on this process's cgroup or any above it."""
-    folders = {root, root / "cpu"}
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            group = Path(line.split(":", 2)[-1].lstrip("/"))
-            for part in (group, *group.parents):
-                folders |= {root / part, root / "cpu" / part}
-    limit = math.inf
-    for folder in folders:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = " ".join((folder / name).read_text() for name in names).split()
-                if int(quota) > 0:
-                    limit = min(limit, int(quota) / int(period))
-    return limit

@@ -7,13 +7,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from kvmem_core.backends.cuda import driver, layers, pinned
+from kvmem_core.backends.cuda import driver, layers, paged, pinned
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.states import CudaStates
 from kvmem_core.backends.interface import Backend, Switch
+from kvmem_core.backends.memory import usable
 from kvmem_core.backends.shared.weights import left_to_mlx
-from kvmem_core.cache.spec import Field, GroupSpec
+from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 from kvmem_core.cache.storage import Allocate
 
 log = logging.getLogger("kvmem")
@@ -24,7 +25,14 @@ class CudaBackend(Backend):
     shortcuts = "weight products, and any experts or recurrent layers"
     prefill_chunk = 2048
     lookahead = starts_early = replays = True
-    spare_share = 1 / 256  # a resize takes as long as ten steps
+
+    def usable_memory(self) -> usable.UsableMemory:
+        integrated = driver.current_device().integrated
+        usable.limit_mlx(integrated)
+        return usable.usable_memory(integrated)
+
+    def spare_share(self, spec: CacheSpec, budget: int) -> float:
+        return 1 / 256  # a resize takes as long as ten steps
 
     def allocator(self) -> Allocate:
         return pinned.arena().rows
@@ -66,6 +74,14 @@ class CudaBackend(Backend):
         finally:
             for each in fused:
                 each.fused = True
+
+    def slow_attention(self, spec: GroupSpec) -> str | None:
+        device = driver.current_device()
+        if paged.supports(spec, device):
+            return None
+        if not device.mma:
+            return "the CUDA kernels need an Ampere GPU (RTX 30) or later"
+        return "the CUDA kernels need plain 16-bit heads, of a multiple of 16 up to 256"
 
     def slow_weights(self, module: Any) -> list[str]:
         return left_to_mlx(module, "_ours")

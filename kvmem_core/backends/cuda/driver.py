@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 # Values of CUdevice_attribute.
 _PROCESSORS, _MAJOR, _MINOR, _SHARED_PER_PROCESSOR = 16, 75, 76, 81
+_INTEGRATED = 18
 _PORTABLE_AND_MAPPED = 3
 
 
@@ -20,6 +21,7 @@ class Device:
     shared_bytes: int  # of one processor
     mma: bool  # the tensor core instructions of Ampere and later
     wgmma: bool  # those of Hopper alone
+    integrated: bool = False  # it shares the host's memory, as in a DGX Spark
 
 
 @cache
@@ -49,7 +51,13 @@ def current_device() -> Device:
 
     capability = attribute(_MAJOR), attribute(_MINOR)
     sizes = attribute(_PROCESSORS), attribute(_SHARED_PER_PROCESSOR)
-    return Device(capability, *sizes, mma=capability >= (8, 0), wgmma=capability == (9, 0))
+    return Device(
+        capability,
+        *sizes,
+        mma=capability >= (8, 0),
+        wgmma=capability == (9, 0),
+        integrated=bool(attribute(_INTEGRATED)),
+    )
 
 
 def pinned_bytes(size: int) -> NDArray[np.uint8]:

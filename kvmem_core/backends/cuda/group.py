@@ -17,6 +17,8 @@ from kvmem_core.backends.interface import Span
 from kvmem_core.backends.shared.tables import SpanTable, span_tables
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
+_SCORE_BYTES = 256 << 20
+
 
 @cache
 def page_kernel(device: driver.Device, file: str, spec: GroupSpec, out: mx.Dtype) -> Kernel:
@@ -187,8 +189,15 @@ class _Pass:
     def _attend_gathered(
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        rows, outputs = mx.expand_dims(queries, 2), []
+        rows = mx.expand_dims(queries, 2)
+        outputs = []
         for table in self.tables:
             dense = [x[None] for x in self._gather(layer, table, queries.dtype) if x is not None]
-            outputs.append(table.attend(rows, dense, scale, sinks))
+            # On this path MLX has no fused kernel, and builds every score of its queries at once.
+            token_bytes = 4 * queries.shape[1] * (table.end - table.first)
+            pieces = table.split(max(1, _SCORE_BYTES // token_bytes))
+            for piece, seen in pieces:
+                outputs.append(piece.attend(rows, [x[:, :, seen] for x in dense], scale, sinks))
+                if len(pieces) > 1:
+                    mx.eval(outputs[-1])
         return (outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)).squeeze(2)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
-from kvmem_core.backends import device
 from kvmem_core.backends.interface.attention import Array, GroupKernels, Verdict
 from kvmem_core.backends.interface.recurrence import States
+from kvmem_core.backends.memory import usable
 from kvmem_core.backends.memory.allowance import Resident
-from kvmem_core.cache.spec import Field, GroupSpec
+from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 from kvmem_core.cache.storage import Allocate, new_rows
 
 # Runs the model on tokens at positions, through each group's pass and then any `StatePass`.
@@ -40,7 +40,8 @@ class Backend(abc.ABC):
     """One engine's kernels and device policy. The defaults leave the model's arithmetic to MLX."""
 
     name: ClassVar[str]
-    prefill_chunk: int  # large enough to keep the device busy, small enough not to stall decodes
+    prefill_chunk: int  # tokens: enough to keep the device busy
+    chunk_beside_decodes: int | None = None  # a shorter one, if that would stall running replies
     shortcuts = ""  # what its switch takes over from MLX, for `kvmem doctor`
     lookahead = False  # whether to queue the next decode before this one's tokens are read
     starts_early = False  # whether a short pass goes to the device before it is fully built
@@ -48,14 +49,18 @@ class Backend(abc.ABC):
     overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
     takes_rows = False  # whether a pass also takes a decode's own `[T, heads, 1, dim]`
     absorbs_chunks = False  # whether a latent prefill is faster absorbed, as a decode is
-    spare_share = 0.0  # of the budget, that a pool may hold spare so that it seldom resizes
 
     def __init__(self, requested: bool = False) -> None:
         self.requested = requested  # whether the user named this backend
 
-    def usable_memory(self) -> device.UsableMemory:
-        """Measure the memory that weights and caches may take together."""
-        return device.usable_memory()
+    def usable_memory(self) -> usable.UsableMemory:
+        """Measure the memory that weights and caches may take, and bound MLX's own use of it."""
+        usable.limit_mlx()
+        return usable.usable_memory()
+
+    def spare_share(self, spec: CacheSpec, budget: int) -> float:
+        """Return the share of the budget that each pool keeps spare, so that it seldom resizes."""
+        return 0.0
 
     def wire(self, weights: Resident) -> None:
         """Keep the weights in physical memory, on a system that might page them out."""
@@ -96,6 +101,10 @@ class Backend(abc.ABC):
     def slow_weights(self, module: Any) -> list[str]:
         """Name the weight formats of an adopted module that this backend has no kernel for."""
         return []
+
+    def slow_attention(self, spec: GroupSpec) -> str | None:
+        """Say why this backend's attention kernel does not cover a group, if it does not."""
+        return None
 
     def verdicts(self) -> list[Verdict]:
         """List the results of the trials that chose this engine's kernels."""

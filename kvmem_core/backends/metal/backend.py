@@ -14,6 +14,11 @@ class MetalBackend(PortableBackend):
 
     name = "metal"
 
+    def slow_attention(self, spec: GroupSpec) -> str | None:
+        if attention.supports(spec):
+            return None
+        return "the Metal kernels need plain 16-bit heads, of a multiple of 16 up to 256"
+
     def candidates(self, spec: GroupSpec, form: Queries) -> Candidates:
         portable = super().candidates(spec, form)
         if not attention.supports(spec):

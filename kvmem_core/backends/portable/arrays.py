@@ -87,13 +87,23 @@ class ArrayStorage:
         return [[array[rows] for array in arrays] for rows, arrays in slabs]
 
     def _resize(self, capacity: int) -> None:
-        for slab, arrays in zip(self.slabs, self._arrays, strict=True):
-            for index, old in enumerate(arrays):
-                if (rows := capacity * len(slab)) == len(old):
-                    continue
-                new = mx.zeros((rows, *old.shape[1:]), old.dtype)
-                if kept := min(rows, len(old)):
-                    # Not a slice assignment: that could return a view, which pins the old buffer.
-                    new[mx.arange(kept)] = old[:kept]
-                mx.eval(new)
-                arrays[index] = new
+        # An eighth at a time: each evaluation makes the host wait, and holds its part twice.
+        step = -(-len(self.slabs) // 8)
+        for first in range(0, len(self.slabs), step):
+            part = slice(first, first + step)
+            resized = [
+                [_with_rows(array, capacity * len(slab)) for array in arrays]
+                for slab, arrays in zip(self.slabs[part], self._arrays[part], strict=True)
+            ]
+            mx.eval(resized)
+            self._arrays[part] = resized
+
+
+def _with_rows(array: mx.array, rows: int) -> mx.array:
+    """Cut an array, or pad it with zeros."""
+    if rows == len(array):
+        return array
+    if rows > len(array):
+        return mx.concatenate([array, mx.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
+    # A slice would be a view, which keeps the whole old buffer alive.
+    return array[mx.arange(rows)] if rows else mx.zeros((0, *array.shape[1:]), array.dtype)

@@ -12,9 +12,9 @@ from kvmem_core.backends.portable.group import METHODS, PortableKernels
 from kvmem_core.backends.portable.pools import Method, Queries
 from kvmem_core.backends.portable.tuning import Candidates, decide
 from kvmem_core.backends.shared.states import ArrayStates
-from kvmem_core.cache.spec import Field, GroupSpec
+from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 
-_PREFILL_CHUNKS = {"cpu": 256, "metal": 512, "cuda": 2048}
+_SPARE_PAGES = 8  # unquantized ones: an ordinary turn fits in them
 
 
 class PortableBackend(Backend):
@@ -24,8 +24,10 @@ class PortableBackend(Backend):
 
     def __init__(self, requested: bool = False) -> None:
         super().__init__(requested)
-        self.prefill_chunk = _PREFILL_CHUNKS[device.kind()]
-        self.lookahead = self.starts_early = device.kind() != "cpu"
+        kind = device.kind()
+        self.prefill_chunk = 256 if kind == "cpu" else 2048
+        self.chunk_beside_decodes = 512 if kind == "metal" else None
+        self.lookahead = self.starts_early = kind != "cpu"
         self._verdicts: dict[tuple[GroupSpec, Queries], Verdict] = {}
 
     def kernels(self, spec: GroupSpec) -> PortableKernels:
@@ -33,6 +35,11 @@ class PortableBackend(Backend):
 
     def states(self, fields: Sequence[Field]) -> ArrayStates:
         return ArrayStates(fields)
+
+    def spare_share(self, spec: CacheSpec, budget: int) -> float:
+        # Without spare slots, each turn after a pause would grow and copy every pool.
+        page_bytes = max((group.exact_bytes for group in spec.groups), default=0)
+        return min(1 / 16, _SPARE_PAGES * page_bytes / max(budget, 1))
 
     def wire(self, weights: Resident) -> None:
         if device.kind() == "metal":

@@ -56,6 +56,19 @@ class SpanTable:
         )
         return output.swapaxes(0, 2) if many else output
 
+    def split(self, tokens: int) -> list[tuple["SpanTable", slice]]:
+        """Cut the span into pieces of this many tokens, each with the part of the keys it sees."""
+        if self.count <= tokens:
+            return [(self, slice(None))]
+        pieces = []
+        for start in range(self.start, self.end, tokens):
+            count = min(tokens, self.end - start)
+            slots = self.slots[self._spec.first_page(start) : -(-(start + count) // PAGE)]
+            piece = SpanTable(self._spec, Span(start, count, slots), self.row + start - self.start)
+            first = self._spec.first_position(start)
+            pieces.append((piece, slice(first - self.first, start + count - self.first)))
+        return pieces
+
     def places(self) -> NDArray[np.int32]:
         """`slot * PAGE + offset` of each new token, in the exact pool."""
         positions = np.arange(self.start, self.end, dtype=np.int32)
