@@ -4,17 +4,19 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvmem_core import limits
 from kvmem_core.errors import InvalidRequestError, UnsupportedModelError, summary
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
+_PIECE_CHARS = 200_000  # several windows of any model
 _WEIGHTS = "onnx/model.onnx"
 _POOLINGS = {
     "pooling_mode_mean_tokens": "MEAN",
@@ -99,15 +101,30 @@ class Embedder:
         """Cut each text into windows. fastembed would drop all but the first."""
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise InvalidRequestError("texts must be a list of strings")
+        if sum(map(len, texts)) > limits.MAX_PROMPT_CHARS:
+            raise InvalidRequestError(f"texts have more than {limits.MAX_PROMPT_CHARS} characters")
         tokenizer = self._runner().model.tokenizer
-        windows = []
-        for row, given in enumerate(texts):
-            text = given.encode(errors="replace").decode()  # half an emoji stops the tokenizer
-            first = tokenizer.encode(text)
-            for encoding in (first, *first.overflowing):
-                piece = _span(text, encoding) if first.overflowing else text
-                windows.append(_Window(row, piece, sum(encoding.attention_mask)))
-        return windows
+        return [window for row, text in enumerate(texts) for window in _cut(tokenizer, row, text)]
+
+
+def _cut(tokenizer: Any, row: int, text: str) -> Iterator[_Window]:
+    """Tokenize a piece at a time: a whole text would take hundreds of times its size in memory."""
+    start = 0
+    while True:
+        end = start + _PIECE_CHARS
+        piece = text[start:end].encode(errors="replace").decode()  # half an emoji stops a tokenizer
+        first = tokenizer.encode(piece)
+        encodings = [first, *first.overflowing]
+        spans = list(map(_span, encodings)) if len(encodings) > 1 else [(0, len(piece))]
+        if end < len(text) and len(encodings) > 1:
+            # The last window is cut short, so the next piece starts with it.
+            encodings.pop()
+            end = start + max(spans.pop()[0], 1)
+        for encoding, (left, right) in zip(encodings, spans, strict=True):
+            yield _Window(row, piece[left:right], sum(encoding.attention_mask))
+        if end >= len(text):
+            return
+        start = end
 
 
 def _shared(model: str) -> Any:
@@ -120,9 +137,9 @@ def _shared(model: str) -> Any:
         return runner
 
 
-def _span(text: str, encoding: Any) -> str:
+def _span(encoding: Any) -> tuple[int, int]:
     spans = [span for span in encoding.offsets if span != (0, 0)]  # special tokens have no span
-    return text[spans[0][0] : spans[-1][1]]
+    return spans[0][0], spans[-1][1]
 
 
 def _load(model: str) -> Any:

@@ -73,6 +73,18 @@ def _stop_string(text: str) -> str:
     return _not_empty(text)
 
 
+def _bounded(value: Any) -> Any:
+    """Count what nests in a value, before pydantic spends seconds on copying millions of items."""
+    items = [value]
+    for item in items:
+        children = item.values() if isinstance(item, Mapping) else item
+        if isinstance(item, Mapping | list | tuple):
+            if len(items) + len(children) > limits.MAX_JSON_VALUES:
+                raise ValueError(f"has more than {limits.MAX_JSON_VALUES} values")
+            items.extend(children)
+    return value
+
+
 def _listed(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
@@ -138,11 +150,11 @@ class Options:
     reasoning: StrictBool | None = None
     reasoning_effort: Label | None = None
     reasoning_budget: _Count | None = None
-    template_args: dict[StrictStr, JsonValue] | None = None
+    template_args: Annotated[dict[StrictStr, JsonValue], BeforeValidator(_bounded)] | None = None
     template_date: _Date | None = None
     volatile: _Volatile | None = None
     repetition_penalty: Annotated[StrictFloat, *_between(0.01, 100)] = 1.0
-    logit_bias: dict[_TokenId, _Bias] | None = None
+    logit_bias: Annotated[dict[_TokenId, _Bias], BeforeValidator(_bounded)] | None = None
     timeout: Annotated[StrictFloat, Field(gt=0, le=_YEAR)] | None = None
 
     @classmethod

@@ -53,6 +53,8 @@ class ChatFormat:
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.RLock()  # only callers take it; see `lazy`
         self._reported: set[tuple[str, ...]] = {()}
+        # pydantic imports modules on its first use, which a signal handler's call cannot interrupt.
+        Options.parse({})
         if self._template.plain:
             log.warning("the model has no usable chat template, so a plain built-in one is used")
 
@@ -198,9 +200,8 @@ class ChatFormat:
         clean = as_text(clean)
         options = clean_options(options, copier)
         # Parsing the schemas of a hopeless request and rendering it would take seconds.
-        limit = context + _COUNTED_EXCESS
-        suspect = copier.characters > _CHARS_PER_TOKEN * limit
-        if suspect and self._encoder.surely_exceeds(self._shown_texts(clean, options), limit):
+        suspect = copier.characters > _CHARS_PER_TOKEN * (context + _COUNTED_EXCESS)
+        if suspect and self._encoder.surely_exceeds(self._shown_texts(clean, options), context):
             raise TooManyTokensError
         spec = OutputSpec.parse(options)
 

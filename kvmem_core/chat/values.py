@@ -12,6 +12,7 @@ from kvmem_core.errors import ContextLengthError, InvalidRequestError
 Json = dict[str, Any]
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_SURROGATES = 100_000
 _MAX_INTEGER_BITS = 4096  # Python refuses to print integers not much longer than this
 
 
@@ -73,6 +74,9 @@ def _well_formed(text: str) -> str:
     try:
         text.encode()  # much faster than a search
     except UnicodeEncodeError:
+        # The codec below calls Python for each surrogate, which for millions takes seconds.
+        if len(text) - len(text.encode(errors="ignore").decode()) > _MAX_SURROGATES:
+            raise InvalidRequestError(f"a string has over {_MAX_SURROGATES} surrogates") from None
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
 

@@ -112,3 +112,12 @@ def test_the_rag_example_answers_and_sends_openai_nothing(granite, embedder):
         assert not select.select([openai], [], [], 0)[0], "something connected"
     assert "take?\n  found: Parcels leave" in output and "bike?\n  found: The workshop" in output
     assert output.count("three days") == 2
+
+
+def test_a_text_that_is_tokenized_in_pieces_gets_the_same_windows(embedder, monkeypatch):
+    text = " ".join(["the cat sat on a red mat by my door today"] * 400)
+    whole = embedder._windows([text])
+    monkeypatch.setattr("kvmem_core.embeddings._PIECE_CHARS", 5000)
+    assert embedder._windows([text]) == whole
+    with pytest.raises(InvalidRequestError, match="more than 16000000 characters"):
+        embedder.embed([text] * 1000)

@@ -47,6 +47,7 @@ engine = start()
 def handler(*_):
     engine.flush()
     engine.agents.list()
+    engine.count_tokens(conversation(text(50, time.time()), "hi"))
     signal.setitimer(signal.ITIMER_REAL, 0.001)
 signal.signal(signal.SIGALRM, handler)
 signal.setitimer(signal.ITIMER_REAL, 0.001)

@@ -26,7 +26,7 @@ _ENTRY_CHARS = 150  # what an entry costs beside its text
 _PIECE_CHARS = 16_384
 _BATCH_CHARS = 4 * _PIECE_CHARS
 _SEAM_CHARS = 256  # on each side of a cut: those whose tokens the cut may change
-_SLACK = 8  # tokens by which a count in pieces is allowed to be off, for each cut
+_SLACK = 4  # tokens by which a count in pieces is allowed to be off, for each cut
 _NORMALIZER_PROBE = " Ae\u0301\u2460\n"
 
 
