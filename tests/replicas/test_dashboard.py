@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -20,10 +21,10 @@ pytestmark = [
 
 
 def test_it_lists_searches_and_changes_the_agents_of_every_replica(tiny, tmp_path):
-    args = {"model": tiny(), "num_replicas": CPUS, "api_key": "key"}
+    args = {"model": tiny(), "num_replicas": CPUS}
     with (
         Cluster(tmp_path, *free_ports(1), args, {}) as cluster,
-        Client(cluster.url, api_key="key") as client,
+        Client(cluster.url) as client,
         browser.chromium() as chromium,
         browser.tab(chromium) as page,
     ):
@@ -32,15 +33,16 @@ def test_it_lists_searches_and_changes_the_agents_of_every_replica(tiny, tmp_pat
         while len(first_of_replica) < CPUS:
             names.append(name := f"agent-{len(names):02}")
             client.chat(conversation(text(200, name), "Hello"), agent=name, max_tokens=1)
-            for sample in metrics(cluster.url, "key"):
+            for sample in metrics(cluster.url):
                 if sample[0] == "kvmem_turns_total":
                     [replica] = set(sample[1:]) - {"none", "memory", "miss", "diverge"}
                     first_of_replica.setdefault(replica, name)
         with pytest.raises(InvalidRequestError):
             client.chat([*HELLO, {"role": "nobody"}], agent="careless")
 
-        page.goto(cluster.url)
-        browser.enter(page, "key")
+        for path in ("/v1/agents", "/v1/dashboard"):
+            assert httpx.get(cluster.url + path, trust_env=False).status_code == 401
+        browser.visit(page, cluster.url)
         expect(page.locator("#agents .name")).to_have_text(names[::-1])
         expect(page.locator("#turns .name")).to_have_text(["careless", *names[::-1]])
         for name in first_of_replica.values():
