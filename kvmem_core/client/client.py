@@ -78,13 +78,15 @@ class Client:
         self, messages: Messages, **options: Unpack[ChatArguments]
     ) -> AsyncGenerator[Chunk, None]:
         """Like `stream`, for asyncio."""
-        request, last = self._request(messages, options), None
+        request = self._request(messages, options)
+        last = None
         async with (
             self._connection.asend("POST", "engine/stream", **request) as response,
             contextlib.aclosing(cast(AsyncGenerator[str, None], response.aiter_lines())) as lines,
         ):
             async for line in lines:
-                if (chunk := self._chunk(line)) and chunk.reply:
+                chunk = self._chunk(line)
+                if chunk and chunk.reply:
                     last = chunk
                 elif chunk:
                     yield chunk
@@ -97,12 +99,14 @@ class Client:
 
     def count_tokens(self, messages: Messages, **options: Unpack[ChatArguments]) -> int:
         """Count the `prompt_tokens` that `chat` would report."""
-        request, read = self._request(messages, options), operator.itemgetter("tokens")
+        request = self._request(messages, options)
+        read = operator.itemgetter("tokens")
         return self._connection.call("POST", "engine/count_tokens", read, **request)
 
     def render(self, messages: Messages, **options: Unpack[ChatArguments]) -> str:
         """Return the text of the prompt that `chat` would give the model."""
-        request, read = self._request(messages, options), operator.itemgetter("text")
+        request = self._request(messages, options)
+        read = operator.itemgetter("text")
         return self._connection.call("POST", "engine/render", read, **request)
 
     def stats(self) -> Stats:
@@ -129,7 +133,8 @@ class Client:
         return self._connection.call("GET", "engine", read, params=self._connection.model)
 
     def _request(self, messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
-        parsed, body = Options.parse(options), {"messages": messages, **options}
+        parsed = Options.parse(options)
+        body = {"messages": messages, **options}
         if parsed.template_date:  # "today" is the caller's
             body["template_date"] = parsed.template_date.isoformat()
         request = json_body(body)
@@ -143,7 +148,8 @@ class Client:
         with self._connection.send("POST", "engine/stream", **request) as response:
             yield None
             for line in response.iter_lines():
-                if (chunk := self._chunk(line)) and chunk.reply:
+                chunk = self._chunk(line)
+                if chunk and chunk.reply:
                     last = chunk  # held back, so that a caller who stops at it has not hung up
                 elif chunk:
                     yield chunk

@@ -61,7 +61,7 @@ class Access:
         return {namespace for namespace in self.keys.values() if namespace}
 
     def check_site(self, headers: Mapping[str, str]) -> None:
-        """Keeps web pages out: by Host those that rebind their name, and by Origin the rest."""
+        """Refuse other sites' pages: Host stops DNS rebinding, and Origin stops the rest."""
         host = headers.get("host", "").lower()
         name = _host_name(host)
         if self.hosts is not None and not (name in self.hosts or is_loopback(name)):
@@ -102,9 +102,10 @@ class Access:
 
 
 def gather_keys(given: Iterable[str], file: Path | None) -> list[str]:
-    """Those given, those in `KVMEM_API_KEY`, and those in the file."""
+    """Return the keys that are given, those in `KVMEM_API_KEY` and those in the file."""
     keys = list(given)
-    if variable := os.environ.get("KVMEM_API_KEY"):
+    variable = os.environ.get("KVMEM_API_KEY")
+    if variable:
         keys += variable.split(",")
     if file:
         try:
@@ -112,7 +113,8 @@ def gather_keys(given: Iterable[str], file: Path | None) -> list[str]:
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", "it is not UTF-8")
             raise InvalidRequestError(f"cannot read the keys in {file}: {cause}") from error
-        if not (found := [line for line in lines if line and not line.startswith("#")]):
+        found = [line for line in lines if line and not line.startswith("#")]
+        if not found:
             raise InvalidRequestError(f"{file} holds no API key")
         keys += found
     return keys

@@ -69,7 +69,8 @@ class Activity:
         # Apart from the turns, or a client that retries would push them all out.
         self.failures: collections.deque[Failure] = collections.deque(maxlen=RECENT_TURNS)
         self.in_flight = 0
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvmem_{name}", text, labels, registry=registry)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kvmem import EngineClosedError, InvalidRequestError
+from kvmem import Engine, EngineClosedError, InvalidRequestError
 from kvmem_core.server.replicas.affinity import routing_key
 from kvmem_core.server.replicas.merge import merged
 from kvmem_core.server.replicas.relay import Answer
@@ -85,10 +85,25 @@ def test_an_agent_has_one_key_on_every_route(name):
     assert key("/v1/agents/prefetch", id=name, namespace="other") not in keys
 
 
-def test_an_unnamed_agent_goes_by_its_system_prompt():
-    blocks = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}]
-    assert key(COMPLETIONS, messages=HELLO) == key("/v1/engine/chat", messages=blocks)
-    assert key(COMPLETIONS, messages=HELLO) != key(COMPLETIONS, messages=conversation("A", "Hello"))
+@pytest.mark.parametrize("scope", [{}, {"user": "ann"}, {"cache_salt": "pepper"}])
+def test_an_unnamed_agent_is_routed_by_the_id_that_the_engine_gives_it(tiny, scope):
+    def system(ticket):
+        return f"Be brief. Ticket {ticket}."
+
+    options = {"volatile": r"Ticket \d+", **scope}
+    with Engine(tiny(), disk_budget=0) as engine:
+        id = engine.chat(conversation(system(0), "Hi"), max_tokens=1, **options).cache.agent
+    anthropic = {k: v for k, v in options.items() if k != "user"}
+    anthropic["metadata"] = {"user_id": scope.get("user")}
+    blocks = [{"role": "developer", "content": [{"type": "text", "text": system(1)}]}]
+    keys = {
+        key("/v1/engine/chat", messages=blocks, **options),
+        key(COMPLETIONS, messages=conversation(system(2), "Hello"), **options),
+        key("/v1/responses", instructions=system(3), input="Hello", **options),
+        key("/v1/messages", system=system(4), messages=HELLO[1:], **anthropic),
+    }
+    assert keys == {key("/v1/agents/prefetch", id=id)}
+    assert key(COMPLETIONS, messages=HELLO, **options) not in keys
 
 
 @pytest.mark.parametrize("messages", [None, 3, [], [3], [{"role": "robot"}], {"a": 1}])

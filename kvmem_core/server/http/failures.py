@@ -26,7 +26,9 @@ class RefusedError(InvalidRequestError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message[:_MAX_MESSAGE_CHARS])
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
         self.headers = headers or _HEADERS.get(status)
 
     @classmethod

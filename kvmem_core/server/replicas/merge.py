@@ -27,7 +27,8 @@ def merged(route: str, answers: Sequence[Answer | None]) -> Response:
     read = _READS.get(route)
     if read and done:
         return read(done)
-    if lost := len(answers) - len(given):
+    lost = len(answers) - len(given)
+    if lost:
         raise EngineClosedError(f"{lost} of {len(answers)} replicas did not answer; try again")
     first = (failed or done or given)[0]
     return Response(first.body, first.status, media_type="application/json")

@@ -41,7 +41,8 @@ class Replicas(Protocol):
 
 async def stream(app: ASGIApp, call: Call) -> AsyncGenerator[list[Message], None]:
     """What the app sends, in batches. To the app, closing this is a caller that hangs up."""
-    pieces, gone = iter(call.body), asyncio.Event()
+    pieces = iter(call.body)
+    gone = asyncio.Event()
     sent: asyncio.Queue[Message | None] = asyncio.Queue(_BATCH_MESSAGES)
     ended = False
 
@@ -72,7 +73,8 @@ async def stream(app: ASGIApp, call: Call) -> AsyncGenerator[list[Message], None
         batch: list[Message | None] = []
         while None not in batch:
             batch = [await sent.get(), *ready()]
-            if messages := [message for message in batch if message]:
+            messages = [message for message in batch if message]
+            if messages:
                 yield messages
     finally:
         gone.set()
