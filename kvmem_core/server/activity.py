@@ -26,7 +26,7 @@ _GAUGES = {
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnSummary:
     """A finished request. It holds none of the conversation."""
 
     time: float
@@ -65,7 +65,7 @@ class Activity:
     """One view of the traffic. No label takes its value from a request, so none can grow."""
 
     def __init__(self) -> None:
-        self.turns: collections.deque[Turn] = collections.deque(maxlen=RECENT_TURNS)
+        self.turns: collections.deque[TurnSummary] = collections.deque(maxlen=RECENT_TURNS)
         # Apart from the turns, or a client that retries would push them all out.
         self.failures: collections.deque[Failure] = collections.deque(maxlen=RECENT_TURNS)
         self.in_flight = 0
@@ -91,7 +91,7 @@ class Activity:
             for field, (name, text) in _GAUGES.items()
         }
 
-    def count_turn(self, turn: Turn) -> None:
+    def count_turn(self, turn: TurnSummary) -> None:
         usage = turn.usage
         self._turns.labels(turn.cache.source, turn.cache.match).inc()
         self._tokens.labels("reused").inc(usage.cached_tokens)

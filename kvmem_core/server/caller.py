@@ -24,7 +24,7 @@ from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.handle import Handle
 from kvmem_core.errors import QueueFullError, RequestTimeoutError
 from kvmem_core.options import Options, check_name
-from kvmem_core.server.activity import Activity, AgentName, Failure, Turn
+from kvmem_core.server.activity import Activity, AgentName, Failure, TurnSummary
 from kvmem_core.server.agents import AllAgents
 from kvmem_core.server.http.answers import while_connected
 from kvmem_core.server.http.bodies import read_object
@@ -180,7 +180,9 @@ class Caller:
 
     def _finished(self, options: Mapping[str, Any], reply: Reply) -> Reply:
         namespace = options["namespace"]
-        turn = Turn(time.time(), namespace, reply.usage, reply.timing, reply.cache, reply.model)
+        turn = TurnSummary(
+            time.time(), namespace, reply.usage, reply.timing, reply.cache, reply.model
+        )
         for view in self.service.views(namespace):
             view.count_turn(turn)
             if turn.name not in self.deleted:
