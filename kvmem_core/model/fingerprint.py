@@ -1,5 +1,6 @@
 """Hashing the content of a model's files."""
 
+import functools
 import hashlib
 import json
 import os
@@ -18,6 +19,7 @@ _SETTINGS = (
     *("config.json", "adapter_config.json", "hf_quant_config.json", "*.py"),
     *("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.tiktoken"),
 )
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".metal")
 _PIECE_BYTES = 16 << 20
 
 
@@ -30,6 +32,15 @@ def fingerprint(folder: Path, memo: Memo) -> str:
         lambda: _hash_json([_hash_file(path) for path in weights]),
     )
     return _hash_json(hashes)
+
+
+@functools.cache
+def code_hash() -> str:
+    """Hash kvmem's own model code and kernels."""
+    package = Path(__file__).parent.parent
+    paths = [path for part in ("model", "backends") for path in (package / part).rglob("*.*")]
+    sources = sorted(path for path in paths if path.suffix in _SOURCE_SUFFIXES)
+    return xxhash.xxh3_128_hexdigest(b"".join(path.read_bytes() for path in sources))
 
 
 def stamps(paths: list[Path]) -> list[tuple[str | int, ...]]:

@@ -1,11 +1,16 @@
 """A loaded model, with the fastest route through it that gives mlx-lm's own results."""
 
+import functools
 import hashlib
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+import mlx_lm
 import transformers
 from mlx_lm import utils
 
@@ -15,7 +20,7 @@ from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError, summary
 from kvmem_core.model.files import locate, sampling_defaults
-from kvmem_core.model.fingerprint import Memo, fingerprint
+from kvmem_core.model.fingerprint import Memo, code_hash, fingerprint, stamps
 from kvmem_core.model.layer_map import LayerMap
 from kvmem_core.model.network import Network, Route
 from kvmem_core.model.probe import Probe
@@ -41,13 +46,14 @@ class Model:
         memory = self.backend.usable_memory()
         self._failures: dict[Route, str] = {}  # why each route that was tried failed the probe
         try:
-            self.weights = shared_weights(self.folder, config, self.backend)
-            if config.wire_weights:
-                self.backend.wire(self.weights)
+            # A large tokenizer takes as long to parse as the weights take to read.
+            with ThreadPoolExecutor(1, "kvmem-tokenizer") as thread:
+                tokenizer = thread.submit(_load_tokenizer, self.folder, trust)
+                self.weights = shared_weights(self.folder, config, self.backend)
+                if config.wire_weights:
+                    self.backend.wire(self.weights)
+            self.tokenizer = tokenizer.result()
             settings = self.weights.settings
-            self.tokenizer = utils.load_tokenizer(
-                self.folder, {"trust_remote_code": trust}, settings.get("eos_token_id")
-            )
             settings = settings | (settings.get("text_config") or {})
             self.context_length = config.context_length or _context_length(settings)
             self._probe = Probe(self.weights, settings.get("vocab_size") or len(self.tokenizer))
@@ -130,12 +136,26 @@ class Model:
     def _passes(self, route: Route, heads: int) -> bool:
         """Switch to a route, and return whether it passes the probe."""
         self.route = route
-        try:
+
+        def check() -> str:
             self._probe.check(self.network(self._config.kv_bits), heads)
+            return "passed"
+
+        try:
+            self._memo(f"probe {route} {self._probe_key}", check)  # a failure is not remembered
         except Exception as error:
             log.debug("%s failed the probe", route, exc_info=True)
             self._failures[route] = summary(error)
         return route not in self._failures
+
+    @functools.cached_property
+    def _probe_key(self) -> str:
+        """Name all that the probe's result depends on, so that a later start can skip it."""
+        config = self._config
+        folders = [folder for folder in (self.folder, config.adapter_path) if folder]
+        files = [(folder.resolve(), stamps(sorted(folder.glob("*.*")))) for folder in folders]
+        code = code_hash(), mx.__version__, mlx_lm.__version__, self.backend.identity()
+        return repr((files, self._probe.signature, config.kv_bits, code))
 
     def _routes(self, spec: CacheSpec) -> Iterator[Route]:
         """List the routes that might suit this model, fastest first."""
@@ -149,6 +169,11 @@ class Model:
             if self.backend.has_shortcuts(route.mixed):
                 yield replace(route, shortcuts=True)
             yield route
+
+
+def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    end_tokens = utils.load_config(folder).get("eos_token_id")
+    return utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, end_tokens)
 
 
 def _context_length(settings: dict[str, Any]) -> int:

@@ -15,7 +15,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from kvmem_core.backends.cuda import driver, stream
+from kvmem_core.backends.cuda import driver, nvrtc, stream
 from kvmem_core.backends.cuda.jit import Kernel
 from tests.metal.checker import CLANG, run
 
@@ -110,6 +110,7 @@ def install(monkeypatch):
     monkeypatch.setattr(mx, "gather_mm", _gather_mm)
     monkeypatch.setattr(Kernel, "__call__", _call)
     monkeypatch.setattr(Kernel, "prepared", _prepared)
+    monkeypatch.setattr(nvrtc, "version", lambda: "none")
     monkeypatch.setattr(stream, "Stream", _Stream)
     monkeypatch.setattr(driver, "current_device", lambda: DEVICE)
     monkeypatch.setattr(driver, "pinned_bytes", lambda size: np.zeros(size, np.uint8))

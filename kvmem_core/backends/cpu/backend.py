@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numba
+
+from kvmem_core.backends.cpu import target
 from kvmem_core.backends.cpu.group import CpuKernels
 from kvmem_core.backends.cpu.layers import accelerate
 from kvmem_core.backends.cpu.replay.replayer import TapeReplayer
@@ -20,6 +23,9 @@ class CpuBackend(Backend):
     prefill_chunk = 256
     replays = True
     absorbs_chunks = True  # a chunk is too short to repay expanding the whole context
+
+    def identity(self) -> str:
+        return f"{super().identity()}, {target.FEATURES}, Numba {numba.__version__}"
 
     def kernels(self, spec: GroupSpec) -> CpuKernels:
         return CpuKernels(spec)

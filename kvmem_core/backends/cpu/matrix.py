@@ -14,6 +14,7 @@ from kvmem_core.backends.cpu import product
 from kvmem_core.backends.cpu.formats import FLOAT4, PANEL, Dense, Grouped, Microscaled
 from kvmem_core.backends.cpu.host import HostArray, blank, to_floats
 from kvmem_core.backends.cpu.memory import Arena
+from kvmem_core.backends.cpu.rearrange import fill_panels
 from kvmem_core.backends.cpu.replay.symbols import Symbol
 from kvmem_core.backends.interface import Array
 
@@ -48,7 +49,7 @@ class Matrix:
             field = memory[..., end - size : end].view(unit).reshape(panels, groups, -1, PANEL)
             self._fields.append(field.transpose(0, 3, 1, 2))
             rows = np.ascontiguousarray(array.view(mx.uint8)).view(unit)
-            _fill(self._fields[-1], rows.reshape(self.outputs, groups, -1))
+            fill_panels(memory, end - size, rows.reshape(self.outputs, groups, -1))
         form: Dense | Grouped | Microscaled = Dense(name) if scales is None else Grouped(bits, name)
         if scales is not None and biases is None:
             form = Microscaled()
@@ -108,9 +109,3 @@ class Matrix:
         if self._dtype == mx.bfloat16:
             return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         return bits.view(f"f{self._dtype.size}").astype(np.float32)
-
-
-def _fill(field: Words, rows: Words) -> None:
-    whole, rest = divmod(len(rows), PANEL)
-    field[:whole] = rows[: whole * PANEL].reshape(whole, *field.shape[1:])
-    field[whole:, :rest] = rows[whole * PANEL :]

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from kvmem_core.backends.cuda import driver, layers, paged, pinned
+from kvmem_core.backends.cuda import driver, layers, nvrtc, paged, pinned
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.states import CudaStates
@@ -25,6 +25,9 @@ class CudaBackend(Backend):
     shortcuts = "weight products, and any experts or recurrent layers"
     prefill_chunk = 2048
     lookahead = starts_early = replays = True
+
+    def identity(self) -> str:
+        return f"{super().identity()}, {driver.current_device()}, NVRTC {nvrtc.version()}"
 
     def usable_memory(self) -> usable.UsableMemory:
         integrated = driver.current_device().integrated

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.linear import MAX_TOKENS, Format, blocks_for, linear_kernel
+from kvmem_core.backends.cuda.linear import MAX_TOKENS, SIZES, Format, blocks_for, linear_kernel
 from kvmem_core.backends.cuda.replay import recording
 from kvmem_core.backends.cuda.replay.recording import Command, Frame
 
@@ -58,6 +58,12 @@ class ExpertProducts:
         self._device, self.form = device, form
         self._arrays = [array for matrix in matrices for array in matrix]
         self._outputs = tuple(matrix[0].shape[1] for matrix in matrices)
+
+    def kernels(self) -> list[Kernel]:
+        """List the kernel for each size of tile."""
+        count = len(self._outputs)
+        sizes = [size for size in SIZES if size != 8]
+        return [linear_kernel(self._device, self.form, count, n, experts=True) for n in sizes]
 
     def __call__(self, x: mx.array, routing: Routing) -> list[mx.array]:
         """Multiply `x`, which has a row for each token or for each pair. Results are by pair."""

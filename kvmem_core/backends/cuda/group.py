@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from kvmem_core.backends.cuda import driver, paged, prefill
-from kvmem_core.backends.cuda.jit import Kernel, page_constants
+from kvmem_core.backends.cuda.jit import Kernel, compile_ahead, page_constants
 from kvmem_core.backends.cuda.ordering import TOKEN_SHAPE, LaunchOrder
 from kvmem_core.backends.cuda.replay.attention import RecordedPass
 from kvmem_core.backends.cuda.replay.recording import Recorder
@@ -66,10 +66,12 @@ class CudaKernels:
         if heads not in self._attention:
             arguments = self.spec, self.device, heads // self.spec.kv_heads
             long = prefill.supports(self.spec)
-            self._attention[heads] = _Attention(
-                paged.PagedAttention(*arguments),
-                prefill.PrefillAttention(*arguments) if long else None,
-            )
+            short = paged.PagedAttention(*arguments)
+            chunks = prefill.PrefillAttention(*arguments) if long else None
+            self._attention[heads] = _Attention(short, chunks)
+            compile_ahead([short.kernel, self.append_kernel, self._seal_kernel])
+            if chunks:
+                compile_ahead([chunks.kernel, chunks.unpack])
         return self._attention[heads]
 
 

@@ -1,9 +1,12 @@
-"""Kernels from the sources in `src/`, compiled at their first launch."""
+"""Kernels from the sources in `src/`, each compiled when it is first needed."""
 
 import hashlib
+import operator
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import resources
 
 import mlx.core as mx
@@ -34,6 +37,7 @@ def page_constants(spec: GroupSpec) -> Constants:
     }
 
 
+@cache
 def _read(name: str) -> str:
     return _with_includes((resources.files(__package__) / "src" / name).read_text())
 
@@ -71,7 +75,7 @@ class Kernel:
         self.name = f"kvmem_{file}_{hashlib.sha256((entry + body).encode()).hexdigest()[:16]}"
         self.source = f"#define KERNEL {entry} {self.name}\n{body}"
 
-    @cached_property
+    @property
     def binary(self) -> bytes:
         return nvrtc.compiled(self.name, self.source, self._device.capability)
 
@@ -108,3 +112,11 @@ class Kernel:
             shared_memory=self.shared,
             ensure_row_contiguous=True,
         )
+
+
+def compile_ahead(kernels: Iterable[Kernel]) -> None:
+    """Start compiling on other threads, so that no request waits for each kernel in turn."""
+    threads = ThreadPoolExecutor(os.cpu_count(), "kvmem-compile")
+    for kernel in dict.fromkeys(kernels):
+        threads.submit(operator.attrgetter("binary"), kernel)  # an error shows again at its launch
+    threads.shutdown(wait=False)

@@ -5,12 +5,14 @@ MLX's own product for them is slower, and takes over a minute to compile.
 """
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from kvmem_core.backends.cuda import jit
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.experts import MAX_EXPERTS, ExpertProducts, Routing, route
 from kvmem_core.backends.cuda.linear import MAX_TOKENS, Format, Products
@@ -173,7 +175,17 @@ def accelerate(model: Any, device: Device) -> Switch:
             for place, module in enumerate(members):
                 mix_in(module, _STAND_INS[type(module)])
                 vars(module).update(_ours=siblings, _place=place)
+    jit.compile_ahead(_kernels(modules))
     return switch
+
+
+def _kernels(modules: list[Any]) -> Iterator[jit.Kernel]:
+    for module in modules:
+        if isinstance(module, _Multiplies):
+            yield from module._ours.products.kernels()
+        elif isinstance(module, _Experts):
+            for products, _ in module._stages:
+                yield from products.kernels()
 
 
 def _adopt_experts(

@@ -19,6 +19,7 @@ from kvmem_core.backends.cuda.replay.recording import Command, Frame
 Shape = tuple[int, ...]
 
 MAX_TOKENS = 64  # beyond it, reading the inputs again for each block costs more than it saves
+SIZES = (4, 8, 16, 32, 64)  # of tokens, each with a kernel of its own
 
 
 class Format(NamedTuple):
@@ -95,7 +96,7 @@ def blocks_for(form: Format, outputs: Shape, size: int) -> int:
 
 
 def _command(device: Device, form: Format, outputs: Shape, tokens: int) -> Command:
-    size = 4 << ((tokens - 1) // 4).bit_length()  # few sizes, since each is compiled
+    size = next(size for size in SIZES if size >= tokens)
     kernel = linear_kernel(device, form, len(outputs), size)
     blocks = blocks_for(form, outputs, size)
     return Command(kernel, (blocks, 1, 1), (), [*outputs, tokens, form.inputs])
@@ -139,6 +140,10 @@ class Products:
 
         shapes = [(*x.shape[:-1], count) for count in self._outputs]
         return recorder.call([x], shapes, x.dtype, build)
+
+    def kernels(self) -> list[Kernel]:
+        """List the kernel of each size."""
+        return [linear_kernel(self._device, self._form, len(self._outputs), n) for n in SIZES]
 
     def look_up(self, tokens: mx.array) -> mx.array:
         """Return the only matrix's rows for `[rows, 1]` tokens, as an embedding does."""

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import threading
 import uuid
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,10 @@ from pathlib import Path
 import platformdirs
 
 _DIGEST_BYTES = 32
+
+_Key = tuple[str, tuple[int, int]]
+_binaries: dict[_Key, bytes] = {}
+_locks: dict[_Key, threading.Lock] = {}  # one for each kernel, so that others compile meanwhile
 
 
 @cache
@@ -24,13 +29,25 @@ def _library() -> ctypes.CDLL:
     raise RuntimeError("MLX has not loaded NVRTC 12 or 13; set KVMEM_KERNELS=portable")
 
 
-def compiled(name: str, source: str, capability: tuple[int, int]) -> bytes:
-    """`name` must change with `source`."""
-    architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+def version() -> str:
     major, minor = ctypes.c_int(), ctypes.c_int()
     _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
+def compiled(name: str, source: str, capability: tuple[int, int]) -> bytes:
+    """Return a kernel's binary, which is compiled only once. `name` must change with `source`."""
+    key = name, capability
+    with _locks.setdefault(key, threading.Lock()):
+        if key not in _binaries:
+            _binaries[key] = _from_disk_or_compiled(name, source, capability)
+        return _binaries[key]
+
+
+def _from_disk_or_compiled(name: str, source: str, capability: tuple[int, int]) -> bytes:
+    architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
     folder = os.environ.get("MLX_PTX_CACHE_DIR") or platformdirs.user_cache_path("kvmem-kernels")
-    path = Path(folder, f"{name}.{architecture}.nvrtc{major.value}.{minor.value}")
+    path = Path(folder, f"{name}.{architecture}.nvrtc{version()}")
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:

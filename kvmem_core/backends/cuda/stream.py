@@ -3,17 +3,15 @@
 import contextlib
 import ctypes
 import functools
-import operator
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
 
 from kvmem_core.backends.cuda import driver
-from kvmem_core.backends.cuda.jit import Blocks, Kernel
+from kvmem_core.backends.cuda.jit import Blocks, Kernel, compile_ahead
 
 # Values of CUDA's enumerations.
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
@@ -61,6 +59,7 @@ class _Owned:
 class Stream:
     def __init__(self, device: driver.Device) -> None:
         self._overlaps = device.capability >= (9, 0)
+        self._loaded: set[Kernel] = set()
         self._owned = _Owned("cuStreamDestroy_v2"), _Owned("cuEventDestroy_v2")
         self._stream, self._event = (owned.handle for owned in self._owned)
         driver.call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
@@ -84,9 +83,8 @@ class Stream:
     def capture(self, launches: Sequence[RawLaunch]) -> object:
         """Make a graph of launches that run in order."""
         kernels = {launch.kernel for launch in launches}
-        if new := [kernel for kernel in kernels if "binary" not in vars(kernel)]:
-            with ThreadPoolExecutor() as threads:  # each may take seconds to compile
-                list(threads.map(operator.attrgetter("binary"), new))
+        compile_ahead(kernel for kernel in kernels if kernel not in self._loaded)
+        self._loaded |= kernels
         for kernel in kernels:
             _function(kernel.name, kernel.binary, kernel.shared)
         graph, ready = _Owned("cuGraphDestroy"), _Owned("cuGraphExecDestroy")

@@ -1,10 +1,12 @@
 """What the model and the engine ask of a device."""
 
 import abc
+import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
+from kvmem_core.backends import device
 from kvmem_core.backends.interface.attention import Array, GroupKernels, Verdict
 from kvmem_core.backends.interface.recurrence import States
 from kvmem_core.backends.memory import usable
@@ -52,6 +54,10 @@ class Backend(abc.ABC):
 
     def __init__(self, requested: bool = False) -> None:
         self.requested = requested  # whether the user named this backend
+
+    def identity(self) -> str:
+        """Describe the machine and compilers, on which a kernel's being right may depend."""
+        return f"{self.name} on {device.chip()}, {platform.platform()}"
 
     def usable_memory(self) -> usable.UsableMemory:
         """Measure the memory that weights and caches may take, and bound MLX's own use of it."""

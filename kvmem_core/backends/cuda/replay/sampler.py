@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvmem_core.backends.cuda import driver
-from kvmem_core.backends.cuda.jit import Kernel
+from kvmem_core.backends.cuda.jit import Kernel, compile_ahead
 from kvmem_core.backends.cuda.linear import MAX_TOKENS
 from kvmem_core.backends.cuda.replay.program import Program
 from kvmem_core.backends.cuda.replay.table import Table
@@ -30,6 +30,7 @@ class Sampler:
     def __init__(self, device: driver.Device, stream: Stream, program: Program) -> None:
         self._stream, self._program, self._table = stream, program, Table(device, stream)
         self._kernel = sample_kernel(device, program.dtype, program.vocabulary)
+        compile_ahead([self._kernel])
         self._results = driver.pinned_bytes(8 * MAX_TOKENS).view(np.int32).reshape(-1, 2)
 
     def read(self, row: int) -> NDArray[np.float32]:

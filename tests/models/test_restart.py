@@ -1,0 +1,51 @@
+"""A later start skips the probe, unless something that it depends on has changed."""
+
+import os
+import shutil
+
+import pytest
+
+from kvmem import Engine
+from kvmem_core.backends import device
+from kvmem_core.backends.portable.group import _Pass
+from kvmem_core.model import model, probe
+from tests.helpers import inside
+
+
+@pytest.fixture
+def start(tiny, tmp_path, monkeypatch):
+    """`start()` opens an engine, and gives how many routes it probed and the one that it took."""
+    probed, check = [], probe.Probe.check
+    monkeypatch.setattr(probe.Probe, "check", lambda *args: probed.append(1) or check(*args))
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+
+    def run(**options):
+        probed.clear()
+        options = {"kernels": "portable", "kv_bits": 16, **options}
+        with Engine(folder, cache_dir=tmp_path / "cache", **options) as engine:
+            return len(probed), inside(engine, lambda core: core.model.route)
+
+    return run
+
+
+def test_a_passed_probe_lasts_until_the_model_the_code_or_the_device_changes(
+    start, tmp_path, monkeypatch
+):
+    probed, route = start()
+    assert probed == 1 and start() == (0, route)
+    for change in [
+        lambda: os.utime(tmp_path / "model" / "model.safetensors", (1, 1)),
+        lambda: monkeypatch.setattr(model, "code_hash", lambda: "other kernels"),
+        lambda: monkeypatch.setattr(model.mx, "__version__", "9"),
+        lambda: monkeypatch.setattr(model.mlx_lm, "__version__", "9"),
+        lambda: monkeypatch.setattr(device, "chip", lambda: "another chip"),
+    ]:
+        change()
+        assert start() == (1, route)
+
+
+def test_a_failed_probe_is_run_again(start, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_Pass, "attend", None)
+        assert not start()[1].paged_decode
+    assert start()[1].paged_decode
