@@ -66,6 +66,16 @@ def find(host: str, port: int) -> Found | None:
     return None
 
 
+def urls() -> list[str]:
+    """List the addresses of the servers that this user runs without keys."""
+    found = set()
+    for path in _folder().glob("[!.]*"):
+        if _live_token(path):
+            host, port, _ = path.name.split("_")
+            found.add(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+    return sorted(found)
+
+
 def _folder() -> Path:
     # Linux machines often share a home folder. A Mac's host name changes with the network.
     machine = "localhost" if sys.platform == "darwin" else socket.gethostname()

@@ -10,7 +10,7 @@ from kvmem_core.cli.common import printable
 from kvmem_core.errors import KVMemError
 
 # Each is the function of that name in the module of that name.
-_COMMANDS = ("demo", "chat", "agents", "serve", "token", "doctor", "bench")
+_COMMANDS = ("demo", "chat", "agents", "serve", "launch", "token", "doctor", "bench")
 
 
 class _Commands(click.Group):

@@ -51,7 +51,7 @@ class Connection:
         local = wire.is_loopback(url.host)
         self._settings: dict[str, Any] = {
             "base_url": f"{self.url}/v1/",
-            "headers": _authorization(api_key or _key_in_environment()),
+            "headers": _authorization(api_key or key_in_environment()),
             "auth": _OwnToken(),
             "timeout": _TIMEOUT,
             "limits": _LIMITS,
@@ -166,7 +166,7 @@ def parse_url(base_url: str) -> httpx.URL:
     raise InvalidRequestError(f"base_url must look like http://127.0.0.1:8000, not {base_url!r}")
 
 
-def _key_in_environment() -> str:
+def key_in_environment() -> str:
     """The server reads the same variable, as a list such as `KEY:NAMESPACE,KEY`."""
     return re.split("[:,]", os.environ.get("KVMEM_API_KEY", ""))[0]
 

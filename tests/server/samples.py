@@ -63,3 +63,5 @@ def events(response):
 
 # The tool that the `thinker` fixture calls, with 21.
 DOUBLE = {"name": "double", "parameters": closed_object(n={"type": "integer"})}
+
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAIAQAAAADsdIMmAAAAC0lEQVR42mNgQAUAABAAAaoZ+IIAAAAASUVORK5CYII="
