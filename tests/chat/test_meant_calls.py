@@ -293,6 +293,17 @@ def test_reasoning_is_closed_when_its_budget_is_spent(name, opener, closer, budg
     assert (run.end().text, run.parser.reasoning_tokens) == ("Yes.", budget)
 
 
+@pytest.mark.parametrize("budget", [1, 2, 3, 4])
+def test_a_budget_ends_between_whole_characters(budget):
+    run = Run("qwen3", reasoning_budget=budget)
+    run.write("<think>")
+    for byte in "研究".encode():
+        if run.by_piece[bytes([byte])] in run.allowed():
+            run.take(run.by_piece[bytes([byte])])
+    assert run.write("</think>Yes.") == ""
+    assert run.end().reasoning == ("研" if budget <= 3 else "研究")
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_arguments_stream_before_the_call_closes_and_a_cut_call_stays_unfinished(name):
     run = Run(name, tools=[READ], reasoning=False)

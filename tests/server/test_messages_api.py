@@ -200,3 +200,18 @@ def test_what_is_refused_is_named(api, stream, fields, words):
     with pytest.raises(anthropic.BadRequestError, match=words) as raised:
         api.messages.create(**ASK | {"extra_body": fields}, stream=stream)
     assert ErrorResponse.model_validate(raised.value.body).error.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_omitted_thinking_is_not_shown_and_still_returns(thinker, stream):
+    ask = ASK | CALLING | {"thinking": {"type": "adaptive", "display": "omitted"}}
+    with sdk(thinker) as api:
+        if stream:
+            with api.messages.stream(**ask) as followed:
+                message = followed.get_final_message()
+        else:
+            message = api.messages.create(**ask)
+    assert message.content[0].thinking == "" and "Easy" not in message.model_dump_json()
+    reply = {"role": "assistant", "content": [block.model_dump() for block in message.content]}
+    returned = MessageRequest.parse({"messages": [reply]}).arguments(None).messages
+    assert returned[0]["reasoning_content"] == "Easy."

@@ -174,3 +174,23 @@ def test_stored_responses_outlive_a_restart_and_go_with_their_agent(tiny, tmp_pa
 def test_what_is_refused_is_named(api, stream, fields, words):
     with pytest.raises(openai.BadRequestError, match=words):
         api.responses.create(**ASK, stream=stream, extra_body=fields)
+
+
+def test_the_input_items_are_listed_in_pages(api):
+    first = api.responses.create(**SHORT)
+    second = api.responses.create(**SHORT | {"input": "More"}, previous_response_id=first.id)
+    items = list(api.responses.input_items.list(second.id, order="asc", limit=2))
+    assert [item.content[0].text for item in items] == ["Hello", first.output_text, "More"]
+    assert list(api.responses.input_items.list(second.id)) == items[::-1]
+    with pytest.raises(openai.NotFoundError):
+        api.responses.input_items.list("resp_" + "0" * 32)
+
+
+def test_a_compaction_replaces_the_replies_by_the_models_summary(thinker):
+    history = [*HELLO, {"role": "assistant", "content": "A long answer."}]
+    with sdk(thinker) as api:
+        compacted = api.responses.compact(model="any", input=history)
+    items = [item.model_dump(warnings=False) for item in compacted.output]
+    assert [item.get("role") for item in items] == ["system", "user", None]
+    messages = ResponseRequest.parse({"input": items}).arguments(None, {}).messages
+    assert "so far:\nOne moment." in messages[-1]["content"]
