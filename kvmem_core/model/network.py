@@ -1,5 +1,6 @@
 """Running a model's own code over any mix of decodes and prefill chunks."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -22,10 +23,11 @@ from kvmem_core.backends.interface import (
 from kvmem_core.backends.shared.pacing import Pacer
 from kvmem_core.backends.shared.states import ArrayStates
 from kvmem_core.cache.keys import Tokens
+from kvmem_core.cache.spec import PAGE
 from kvmem_core.errors import summary
 from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer
 from kvmem_core.model.recurrent import RaggedCache, Recurrence, StockStates
-from kvmem_core.model.seam import DenseCache, PagedCache
+from kvmem_core.model.seam import CachesFilled, DenseCache, PagedCache
 from kvmem_core.model.weights import Weights
 
 log = logging.getLogger("kvmem")
@@ -96,13 +98,17 @@ class Network:
         self.states: States = make_states(self.spec.state)
         recorded = [*self.kernels, self.states] if self._ragged else [*self.kernels]
         self.replayer = backend.replayer(recorded) if route.replays else None
+        # Gemma's E-models end in layers that read other layers' keys, and store none.
+        cached_layers = len(layers.caches(lambda layer: layer))
+        self._ends_uncached = not self.spec.state and cached_layers < len(weights.module.layers)
         self._refusals: set[str] = set()  # each is logged once
 
     def forward(self, parts: Sequence[Part]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
         output = Output(self.states)
         logits = []
-        for batch in self._batches(parts):
+        fills, parts = self._split_off_fills(parts)
+        for batch in [*self._batches(fills), *self._batches(parts)]:
             if output.pending and not self.backend.overlaps_passes:
                 mx.eval(output.pending)
             tokens = np.concatenate([part.tokens for part in batch])
@@ -158,6 +164,32 @@ class Network:
             self.backend.discard_pass([*self.kernels, self.states])
             raise
 
+    def _split_off_fills(self, parts: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+        """Separate long runs of tokens that only fill the cache from those that need logits.
+
+        The first kind can then skip the layers that store no keys.
+        """
+        fills, rest = [], []
+        for part in parts:
+            cut = len(part.tokens) - part.logits
+            if not self._ends_uncached or cut <= PAGE:
+                rest.append(part)
+                continue
+            fills.append(self._slice(part, 0, cut, logits=0))
+            if part.logits:
+                rest.append(self._slice(part, cut, len(part.tokens), part.logits))
+        return fills, rest
+
+    def _slice(self, part: Part, low: int, high: int, logits: int) -> Part:
+        start = part.start + low
+        last_page = (part.start + high - 1) // PAGE
+        spans = []
+        for spec, span in zip(self.spec.groups, part.spans, strict=True):
+            base = spec.first_page(part.start)
+            slots = span.slots[spec.first_page(start) - base : last_page + 1 - base]
+            spans.append(Span(start, high - low, slots))
+        return replace(part, tokens=part.tokens[low:high], start=start, spans=spans, logits=logits)
+
     def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
         """Group the parts into passes. On a mixed route there is only one."""
 
@@ -165,9 +197,9 @@ class Network:
             decode = len(part.tokens) == 1 and part.start > 0
             return self.route.mixed or (self.route.paged_decode and decode)
 
-        batches = [[parts[0]]]
-        for part in parts[1:]:
-            if joins(part) and joins(batches[-1][0]):
+        batches: list[list[Part]] = []
+        for part in parts:
+            if batches and joins(part) and joins(batches[-1][0]):
                 batches[-1].append(part)
             else:
                 batches.append([part])
@@ -202,7 +234,8 @@ class Network:
             stock = StockStates(self.states, state_spans, uncommitted)
 
         positions, rows = _positions_and_rows(parts)
-        if self.replayer:
+        stops_early = self._ends_uncached and not rows and len(positions) > PAGE
+        if self.replayer and not stops_early:  # a recording runs every layer
             logits = self.replayer.replay(self._run, tokens, positions, passes, rows)
             if logits is not None:
                 return logits
@@ -215,7 +248,9 @@ class Network:
             shift = 0  # only a dense cache needs it, and that has one row
             offset = mx.array(positions)
         wanted = rows if len(rows) < len(positions) else None
-        logits = self._run(inputs, offset, passes, wanted, early, stock, shift)
+        logits = None
+        with contextlib.suppress(CachesFilled):
+            logits = self._run(inputs, offset, passes, wanted, early, stock, shift)
         output.pending += [array for each in passes for array in each.pending()]
         if stock:
             output.states |= stock.results()
@@ -247,6 +282,7 @@ class Network:
         paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
         cache_class = PagedCache if paged else DenseCache
         pacer = Pacer(math.prod(inputs.shape), early)
+        unfilled: set[PagedCache] = set()
         recurrence = None
         if self._ragged:
             recurrence = Recurrence(passes[-1], self.spec.state, inputs.shape[0])
@@ -255,9 +291,13 @@ class Network:
             if isinstance(layer, AttentionLayer):
                 spec = self.spec.groups[layer.group]
                 takes_rows = self.backend.takes_rows
-                return cache_class(
+                cache = cache_class(
                     passes[layer.group], spec, layer.layer, offset, pacer, takes_rows, shift
                 )
+                if self._ends_uncached and rows == []:
+                    unfilled.add(cache)
+                    cache.unfilled = unfilled
+                return cache
             if recurrence:
                 return RaggedCache(recurrence, layer.fields)
             return stock.cache(layer) if stock else ArraysCache(len(layer.fields))

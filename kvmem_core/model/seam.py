@@ -17,6 +17,10 @@ from kvmem_core.backends.shared.pacing import Pacer
 from kvmem_core.cache.spec import GroupSpec
 
 
+class CachesFilled(Exception):
+    """Ends a pass that needs no logits, once its last keys are stored."""
+
+
 @dataclass(frozen=True)
 class _WindowMask:
     """Lets `attention` check that a layer's mask and its cache agree on the window."""
@@ -69,7 +73,7 @@ def attention(
         raise TypeError("the model makes its own attention mask")
     batch, heads, length, _ = queries.shape
     output = keys.step.attend(keys.layer, keys.by_token(queries), scale, sinks)
-    keys.pacer.reached(output)
+    keys.reached(output)
     if length == 1:
         return output.reshape(batch, heads, 1, spec.value_dim)
     return output.reshape(batch, length, heads, spec.value_dim).transpose(0, 2, 1, 3)
@@ -86,6 +90,15 @@ class PagedCache:
     pacer: Pacer
     takes_rows: bool  # the kernels take a decode's arrays in the model's own shape
     shift: int = 0  # `offset` minus the tokens that the sequence has cached
+    unfilled: "set[PagedCache] | None" = None  # the pass ends early once this is empty
+
+    def reached(self, result: Array) -> None:
+        """Note that this layer's attention is built."""
+        self.pacer.reached(result)
+        if self.unfilled is not None:
+            self.unfilled.discard(self)
+            if not self.unfilled:
+                raise CachesFilled
 
     def by_token(self, x: Array) -> Array:
         """Turn the model's `[batch, heads, length, dim]` into `[tokens, heads, dim]`."""
@@ -133,7 +146,7 @@ class DenseCache(PagedCache):
 
     def keys_and_values(self) -> tuple[Any, Any]:
         keys, values = self.step.fetch(self.layer, 0)
-        self.pacer.reached(keys)
+        self.reached(keys)
         if values is None:  # a latent page holds the compressed vector, and then its rotary part
             keys, values = mx.split(keys, [self.spec.value_dim], axis=-1)
         return keys[None].astype(self._dtype), values[None].astype(self._dtype)
