@@ -33,6 +33,7 @@ _CPU = {
     "agents": "speed --only kvmem --decode 256 2x256 4x256 8x256 16x256 32x256 --tokens 32"
     " --repeats 3",
     "load": "load --context 256 --long 2048",
+    "restart": "restart --only kvmem",
     "prefetch": "prefetch --tokens 2048",
     "ablations": "ablations --tokens 256",
     "workloads": "workloads --tokens 640 --repeats 1",
@@ -45,6 +46,7 @@ _GPU = {
     "agents": "speed --decode {1} 2x{1} 4x{1} 8x{1} 16x{1} 32x{1}",
     "load": "load --context {2} --long {32}",
     "capacity": "capacity --tokens {8} --budget {32}MiB",
+    "restart": "restart --tokens {4}",
     "prefetch": "prefetch --tokens {16}",
     "ablations": "ablations --tokens {4}",
     "workloads": "workloads --tokens {16}",

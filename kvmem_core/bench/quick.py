@@ -9,6 +9,7 @@ from typing import Any
 
 from kvmem_core.bench.contenders import Contender, Kvmem, MlxLm
 from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.restart import restarts
 from kvmem_core.bench.speed import Workload, decodes, in_new_process, turns
 
 AGENTS = 8
@@ -31,6 +32,11 @@ def compare(
         work, theirs = in_new_process(_time_stock, model, text, Path(folder), longest)
         tell("Timing kvmem ...")
         ours = in_new_process(_time_ours, model, text, Path(folder, "kvmem"), options, work)
+        tell("Timing restarts ...")
+        length = work.resume[0]
+        ours |= in_new_process(_time_restart, "kvmem", model, text, folder, length, options)
+        if theirs:
+            theirs |= in_new_process(_time_restart, "mlx-lm", model, text, folder, length, {})
     return kernels, {"kvmem": ours} | ({"mlx-lm": theirs} if theirs else {})
 
 
@@ -77,6 +83,13 @@ def _time_stock(model: str, text: str, folder: Path, longest: int) -> tuple[Work
 def _time_ours(model: str, text: str, folder: Path, options: dict[str, Any], work: Workload) -> Any:
     prompts = Prompts(model, text)
     return _figures(Kvmem(model, prompts, folder, **options), prompts, work)
+
+
+def _time_restart(
+    contender: str, model: str, text: str, folder: str, length: int, options: dict[str, Any]
+) -> Any:
+    own = Path(folder, f"restart-{contender}")
+    return dict(restarts(contender, model, Prompts(model, text), length, own, 1, options))
 
 
 def _workload(length: int, tokens: int, repeats: int) -> Workload:

@@ -5,10 +5,13 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from kvmem_core.bench.report import compared
 from kvmem_core.bench.speed import lengths
 
 
+@pytest.mark.slow
 def test_it_prints_a_table_to_paste_and_leaves_nothing(tiny, tmp_path):
     model = tiny(max_position_embeddings=512)
     cache, shared = tmp_path / "cache", tmp_path / "shared"
@@ -20,7 +23,8 @@ def test_it_prints_a_table_to_paste_and_leaves_nothing(tiny, tmp_path):
     run = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert run.returncode == 0, run.stderr
     assert "Kernels: portable" in run.stdout
-    for row in (r"\d+ cold", "from memory", "from page cache", r"Decode, 1x\d+", r"Decode, 8x\d+"):
+    rows = [r"\d+ cold", "from memory", "from page cache", r"New process.* resumed"]
+    for row in [*rows, r"Decode, 1x\d+", r"Decode, 8x\d+"]:
         assert re.search(rf"^\| .*{row}, [^|]+\| \d[^|]* \| \d[^|]*× \|$", run.stdout, re.M), row
     assert not list(cache.iterdir())
     assert not shared.exists()
