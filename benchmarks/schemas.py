@@ -1,22 +1,40 @@
-"""Seeded generations over varied schemas: how many finish, and how many of those validate.
+"""Seeded generations over varied schemas: do they validate, and can they always end?
 
-python benchmarks/schemas.py [--model M] [--count 200] [--max-tokens 256]
+    python -m benchmarks.schemas [--model M] [--count 200] [--max-tokens 256]
+
+A small model often repeats itself where a schema lets a list, a string or a chain go on for ever.
+kvmem never ends such a reply for it, so the share that finishes is a figure of the model's. The
+exit status is 1 unless every single reply meets these, which are kvmem's to keep:
+
+- A reply that finishes validates.
+- A reply that is cut off spent all its tokens on the start of a JSON value, and none on padding.
+- The same request then finishes and validates once its schema has bounds.
 """
 
 import argparse
 import json
+import re
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jsonschema
+import pydantic_core
 
 from kvmem import Engine, Reply
 
 Schema = dict[str, Any]
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": kind} for kind in ("string", "integer", "number", "boolean"))
+STRING = re.compile(r'"(?:\\.|[^"\\])*"?')
+BOUNDS: dict[str, Schema] = {
+    "string": {"maxLength": 40},
+    "integer": {"minimum": -1000, "maximum": 1000},
+    "number": {"minimum": -1000, "maximum": 1000, "multipleOf": 0.01},
+    "array": {"maxItems": 3},
+}
+BOUNDED_TOKENS = 1024
 
 
 def record(*optional: str, **properties: Schema) -> Schema:
@@ -104,16 +122,46 @@ CASES: dict[str, tuple[str, Schema]] = {
 }
 
 
-def outcome(reply: Reply, schema: Schema) -> str:
-    if reply.schema_error:
+def bounded(schema: Schema, root: Schema, depth: int = 0) -> Schema:
+    """Return a narrower schema, which only short values fit."""
+    if "$ref" in schema:
+        return bounded(root["$defs"]["node"], root, depth + 1)
+    if "anyOf" in schema:
+        options = [option for option in schema["anyOf"] if depth < 3 or "$ref" not in option]
+        return {"anyOf": [bounded(option, root, depth) for option in options]}
+    narrow = BOUNDS.get(schema.get("type", ""), {}) | schema
+    narrow.pop("$defs", None)
+    if "properties" in schema:
+        listed = schema["properties"].items()
+        narrow["properties"] = {name: bounded(value, root, depth) for name, value in listed}
+    elif schema.get("type") == "object":
+        value = bounded(schema.get("additionalProperties", TEXT), root, depth)
+        narrow = record(first=value, second=value)
+    if schema.get("items"):
+        narrow["items"] = bounded(schema["items"], root, depth)
+    if "prefixItems" in schema:
+        narrow["prefixItems"] = [bounded(item, root, depth) for item in schema["prefixItems"]]
+    return narrow
+
+
+def outcome(reply: Reply, schema: Schema, max_tokens: int) -> str:
+    if reply.finish_reason == "length" and reply.usage.completion_tokens == max_tokens:
+        return "cut off" if starts_a_value(reply.text) else "invalid"
+    if reply.finish_reason != "stop":
         return "invalid"
-    if reply.finish_reason == "length":
-        return "cut off"
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
     try:
         return "valid" if validator.is_valid(json.loads(reply.text)) else "invalid"
     except ValueError:
         return "invalid"
+
+
+def starts_a_value(text: str) -> bool:
+    try:
+        pydantic_core.from_json(text, allow_partial=True)
+    except ValueError:
+        return False
+    return not re.search(r"\s\s", STRING.sub("", text))
 
 
 def main() -> None:
@@ -129,20 +177,27 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, Engine(args.model, cache_dir=folder) as engine:
 
-        def generate(seed: int) -> tuple[str, str]:
-            name = list(CASES)[seed % len(CASES)]
-            question, schema = CASES[name]
+        def ask(name: str, schema: Schema, seed: int, max_tokens: int) -> str:
             reply = engine.chat(
-                [{"role": "user", "content": question}],
+                [{"role": "user", "content": CASES[name][0]}],
                 response_format={"type": "json_schema", "json_schema": {"schema": schema}},
                 agent=name,
                 seed=seed,
                 temperature=args.temperature,
-                max_tokens=args.max_tokens,
+                max_tokens=max_tokens,
             )
-            verdict = outcome(reply, schema)
+            verdict = outcome(reply, schema, max_tokens)
             if args.show and verdict != "valid":
                 print(f"{name}, seed {seed}, {verdict}: {reply.text!r}", flush=True)
+            return verdict
+
+        def generate(seed: int) -> tuple[str, str]:
+            name = list(CASES)[seed % len(CASES)]
+            _, schema = CASES[name]
+            verdict = ask(name, schema, seed, args.max_tokens)
+            if verdict == "cut off":
+                again = ask(name, bounded(schema, schema), seed, BOUNDED_TOKENS)
+                verdict = "valid with bounds" if again == "valid" else f"{again} with bounds"
             return name, verdict
 
         with ThreadPoolExecutor(args.threads) as pool:
@@ -152,9 +207,12 @@ def main() -> None:
         if verdict != "valid":
             print(f"{name}: {count} {verdict}")
     totals = Counter(verdict for _, verdict in results)
-    finished = totals["valid"] + totals["invalid"]
-    print(f"{finished} of {args.count} finished; {totals['valid']} of those validate")
-    raise SystemExit(totals["invalid"] > 0 or finished < 0.9 * args.count)
+    failed = args.count - totals["valid"] - totals["valid with bounds"]
+    print(
+        f"Of {args.count} replies, {totals['valid']} are valid, {totals['valid with bounds']} are "
+        f"cut off and then valid with bounds, and {failed} fail"
+    )
+    raise SystemExit(failed > 0)
 
 
 if __name__ == "__main__":

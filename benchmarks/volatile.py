@@ -47,6 +47,13 @@ _SENTENCES = [
     ("My cat sleeps all day.", "chat", "sleeps"),
     ("Please close the window.", "fenêtre", "window"),
 ]
+# A review, a word of it misspelt and spelt right, and its mood.
+_REVIEWS = [
+    ("The coffee was cold and bitter.", "cofee", "coffee", "negative"),
+    ("Our waiter was quick and kind.", "wayter", "waiter", "positive"),
+    ("The battery died after a day.", "batery", "battery", "negative"),
+    ("I love this lovely garden.", "gardin", "garden", "positive"),
+]
 _TOOL = {
     "type": "function",
     "function": {
@@ -65,6 +72,14 @@ class Case(NamedTuple):
     answer: str  # a pattern that a right reply holds
     needs_clock: bool
 
+    @property
+    def uses_tool(self) -> bool:
+        return self.turns[-1]["role"] == "tool"
+
+    def group(self, layout: str) -> str:
+        """Cases of one group start alike. Run in turn by one agent, each computes only its end."""
+        return f"{layout} {self.clock} {self.instruction} {self.uses_tool}"
+
 
 def cases() -> Iterator[Case]:
     for number, (now, spelling) in enumerate(_CLOCKS):
@@ -82,6 +97,21 @@ def cases() -> Iterator[Case]:
             yield Case("copy", clock, job, [_user(sentence)], french, False)
             job = "Repeat each message word for word."
             yield Case("copy", clock, job, [_user(sentence)], word, False)
+    yield from _text_jobs()
+
+
+def _text_jobs() -> Iterator[Case]:
+    """These cases played no part in the choice of the pointer's wording."""
+    for now, spelling in _CLOCKS[:2]:
+        clock = now.strftime(spelling)
+        for sentence, misspelt, word, mood in _REVIEWS:
+            for job, text, answer in [
+                ("Correct the spelling of each message.", sentence.replace(word, misspelt), word),
+                ("Rewrite each message as a question.", sentence, word),
+                ("Summarise each message in three words.", sentence, word),
+                ("Say whether each review is positive or negative.", sentence, mood),
+            ]:
+                yield Case("held out", clock, job, [_user(text)], answer, False)
 
 
 def _questions_of_time(now: datetime) -> list[tuple[str, str]]:
@@ -149,17 +179,19 @@ LAYOUTS: dict[str, Callable[[Case], Json]] = {
     "as sent": _as_sent,
     "kvmem": lambda case: _as_sent(case) | {"volatile": re.escape(case.clock)},
     "at the end": _by_hand(POINTER, "{text}\n\n" + _TAG),
+    "tag in the pointer": _by_hand(
+        "[see <system_context> in the last message]", _TAG + "\n\n{text}"
+    ),
     "no pointer": _by_hand("", _TAG + "\n\n{text}"),
     "no tag": _by_hand("", "{clock}\n\n{text}"),
 }
 
 
 def ask(engine: Engine, layout: str, case: Case) -> str:
-    uses_tool = case.turns[-1]["role"] == "tool"
     reply = engine.chat(
         **LAYOUTS[layout](case),
-        tools=[_TOOL] if uses_tool else None,
-        agent=f"{layout} {case.kind}",
+        tools=[_TOOL] if case.uses_tool else None,
+        agent=case.group(layout),
         template_date=_DATE,
         reasoning=False,
         temperature=0,
@@ -174,21 +206,23 @@ def run(model: str, layouts: list[str], path: Path) -> dict[str, dict[int, str]]
     for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else []:
         layout, number, text = json.loads(line)
         replies.setdefault(layout, {})[number] = text
-    everything = list(cases())
-    left = [
-        (layout, number)
-        for layout in layouts
-        for number in range(len(everything))
-        if number not in replies.get(layout, {})
-    ]
-    if not left:
+    groups: dict[str, list[tuple[str, int, Case]]] = {}
+    for layout in layouts:
+        for number, case in enumerate(cases()):
+            if number not in replies.setdefault(layout, {}):
+                groups.setdefault(case.group(layout), []).append((layout, number, case))
+    if not groups:
         return replies
-    engine = Engine(model, kv_bits=16, disk_budget=0, memory_budget="2GiB")
-    with ThreadPoolExecutor(_AT_ONCE) as pool, engine, path.open("a") as file:
-        texts = pool.map(lambda job: ask(engine, job[0], everything[job[1]]), left)
-        for (layout, number), text in zip(left, texts, strict=True):
-            print(json.dumps([layout, number, text]), file=file, flush=True)
-            replies.setdefault(layout, {})[number] = text
+    # Drafts would only add work to a batch that is bound by arithmetic.
+    engine = Engine(model, kv_bits=16, disk_budget=0, memory_budget="2GiB", speculate=False)
+    with ThreadPoolExecutor(_AT_ONCE) as pool, engine, path.open("a", buffering=1) as file:
+
+        def run_group(group: list[tuple[str, int, Case]]) -> None:
+            for layout, number, case in group:
+                replies[layout][number] = text = ask(engine, layout, case)
+                file.write(json.dumps([layout, number, text]) + "\n")
+
+        list(pool.map(run_group, groups.values()))
     return replies
 
 

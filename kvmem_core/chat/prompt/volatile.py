@@ -18,7 +18,8 @@ from kvmem_core.chat.prompt.clock import find_clocks
 from kvmem_core.chat.values import Json
 from kvmem_core.errors import InvalidRequestError
 
-POINTER = "[see <system_context> in the last message]"
+# In plain words: a small model tends to copy a pointer that has brackets or a tag.
+POINTER = "(See the system context.)"
 _SECONDS = 1.0  # for a pattern to search the system prompt
 _MAX_UNROLLED = 200_000
 _REPEAT = re.compile(r"(\))?(?:\{(\d+)|\+)")
