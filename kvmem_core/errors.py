@@ -20,7 +20,7 @@ class InvalidRequestError(KVMemError, ValueError):
 
 
 class ContextLengthError(InvalidRequestError):
-    """The prompt leaves no room for a reply in the model's context."""
+    """The prompt leaves no room for a reply, in the model's context or in the memory budget."""
 
 
 class UnsupportedModelError(KVMemError):
@@ -45,6 +45,10 @@ class EngineClosedError(KVMemError):
 
 class UnknownAgentError(InvalidRequestError):
     """Not exported: it lets the server answer 404."""
+
+
+class PromptOverBudgetError(ContextLengthError, CapacityError):
+    """Not exported: the cure is a shorter prompt, which clients try on a ContextLengthError."""
 
 
 class QueueFullError(CapacityError):

@@ -68,4 +68,7 @@ def reader(kind: Any) -> Callable[[Any], Any]:
 def read_error(data: Mapping[str, Any]) -> errors.KVMemError:
     known = {kind.code: kind.error for kind in KINDS}
     fallback = errors.KVMemError if data["type"] == "server_error" else errors.InvalidRequestError
-    return known.get(data["code"], fallback)(data["message"])
+    kind = known.get(data["code"], fallback)
+    if kind is errors.ContextLengthError and "memory_budget" in data["message"]:
+        kind = errors.PromptOverBudgetError  # it shares the code that other clients know
+    return kind(data["message"])

@@ -18,7 +18,7 @@ from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.gil import sharing_the_gil
 from kvmem_core.engine.request import Request
 from kvmem_core.engine.transcript import Transcript
-from kvmem_core.errors import CapacityError, ContextLengthError, InvalidRequestError
+from kvmem_core.errors import ContextLengthError, InvalidRequestError, PromptOverBudgetError
 from kvmem_core.model.model import Model
 from kvmem_core.model.sampling import Sampler
 from kvmem_core.options import Messages, Options
@@ -106,18 +106,21 @@ class Preparer:
     def _check_fit(self, tokens: int, prime: bool) -> None:
         if not tokens:
             raise InvalidRequestError("the messages come to no tokens")
+        # Frameworks and coding agents recognise these words, and shorten their history.
+        too_long = f"context length exceeded: the prompt is too long. It has {tokens} tokens"
         with_reply = tokens if prime else tokens + 1
         if with_reply > self.context_length:
             raise ContextLengthError(
-                f"context length exceeded: the prompt is too long. It has {tokens} tokens, and "
-                f"the model's context holds {self.context_length}, the reply included"
+                f"{too_long}, and the model's context holds {self.context_length}, "
+                "the reply included"
             )
         needed = self.peak_bytes(tokens)
         budget = self._share.entitled
         if needed > budget:
-            raise CapacityError(
-                f"the prompt's {tokens} tokens need {format_size(needed)} of cache memory, but "
-                f"memory_budget is {format_size(budget)}"
+            raise PromptOverBudgetError(
+                f"{too_long}, and {self.capacity} fit in memory, the reply included. The prompt's "
+                f"{tokens} tokens need {format_size(needed)}, but memory_budget is "
+                f"{format_size(budget)}"
             )
 
     def _generation(self, prompt: ChatPrompt, options: Options) -> Generation:

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kvmem import CapacityError, Engine
+from kvmem import CapacityError, ContextLengthError, Engine
 from tests.tiny import ask, conversation, text
 
 MESSAGES = conversation(text(100), "hi")
@@ -81,5 +81,6 @@ def test_the_capacity_is_what_fits_the_context_and_the_budget(tiny):
         assert capacity < engine.context_length
         reply = engine.chat(conversation("", "a" * (capacity - overhead - 1)))
         assert reply.usage.prompt_tokens + reply.usage.completion_tokens == capacity
-        with pytest.raises(CapacityError):
+        with pytest.raises(ContextLengthError, match=f"prompt is too long.* {capacity} fit") as too:
             engine.chat(conversation("", "a" * (capacity - overhead)))
+        assert isinstance(too.value, CapacityError)
