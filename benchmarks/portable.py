@@ -30,7 +30,7 @@ from kvmem_core.bench.report import summary
 from kvmem_core.config import Config
 from kvmem_core.model.files import locate
 from kvmem_core.model.model import Model
-from kvmem_core.model.network import Part
+from kvmem_core.model.network import SequenceInput
 
 
 def operations(*outputs: mx.array) -> int:
@@ -55,7 +55,7 @@ def our_operations(name: str, agents: list[int], context: int) -> Iterator[int]:
         network = model.network(4)
         network.starts_early = False  # or part of the graph would be gone before it is counted
         spans = zip(*(decodes(k, [context] * count) for k in network.kernels), strict=True)
-        parts = [Part(np.zeros(1, np.int32), context, each, None, 1) for each in spans]
+        parts = [SequenceInput(np.zeros(1, np.int32), context, each, None, 1) for each in spans]
         yield operations(network.forward(parts).logits)
     model.close()
 

@@ -14,7 +14,7 @@ from kvmem_core.backends.interface import Span
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.storage import Allocate, new_rows
 from kvmem_core.engine.plan import Feed
-from kvmem_core.model.network import Network, Output, Part
+from kvmem_core.model.network import Network, Output, SequenceInput
 from kvmem_core.model.sampling import Draw, Row, Sample
 
 
@@ -70,7 +70,7 @@ class Runner:
         """Build the pass. The pools must have room for each sequence's `demand`."""
         for feed in feeds:
             feed.sequence.prepare(len(feed.tokens))
-        return self.network.forward([_part(feed, 0) for feed in feeds])
+        return self.network.forward([_sequence_input(feed, 0) for feed in feeds])
 
     def _queued_or_new(self, feeds: Sequence[Feed]) -> Output:
         queued = self._queued  # an unused one keeps its recurrent states until this returns
@@ -81,7 +81,9 @@ class Runner:
 
     def _queue_next(self, feeds: Sequence[Feed], output: Output, draw: Draw) -> _Queued | None:
         try:
-            following = self.network.follow(output, draw.inputs, [_part(f, 1) for f in feeds])
+            following = self.network.follow(
+                output, draw.inputs, [_sequence_input(f, 1) for f in feeds]
+            )
             mx.async_eval(following.pending)
         except Exception:  # noqa: BLE001  the step is built again in its turn, and fails there
             return None
@@ -128,12 +130,12 @@ def _samples(
         yield draw.take(index)
 
 
-def _part(feed: Feed, ahead: int) -> Part:
+def _sequence_input(feed: Feed, ahead: int) -> SequenceInput:
     sequence = feed.sequence
     start = sequence.length + ahead
     spans = [Span(start, len(feed.tokens), slots) for slots in sequence.block_tables(start)]
     state = sequence.state.slot if sequence.state else None
-    return Part(feed.tokens, start, spans, state, feed.samples, feed.drafted, feed.shift)
+    return SequenceInput(feed.tokens, start, spans, state, feed.samples, feed.drafted, feed.shift)
 
 
 def _places(feeds: Sequence[Feed], ahead: int) -> list[object]:

@@ -48,7 +48,7 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Part:
+class SequenceInput:
     """The tokens that one sequence feeds in a step: a decode, a draft or a prefill chunk."""
 
     tokens: Tokens
@@ -103,24 +103,24 @@ class Network:
         self._ends_uncached = not self.spec.state and cached_layers < len(weights.module.layers)
         self._refusals: set[str] = set()  # each is logged once
 
-    def forward(self, parts: Sequence[Part]) -> Output:
-        """Build one step. The logits are `[rows, vocabulary]`, in the order of the parts."""
+    def forward(self, sequences: Sequence[SequenceInput]) -> Output:
+        """Build one step. The logits are `[rows, vocabulary]`, in the order of the sequences."""
         output = Output(self.states)
         logits = []
-        fills, parts = self._split_off_fills(parts)
-        for batch in [*self._batches(fills), *self._batches(parts)]:
+        fills, sequences = self._split_off_fills(sequences)
+        for batch in [*self._batches(fills), *self._batches(sequences)]:
             if output.pending and not self.backend.overlaps_passes:
                 mx.eval(output.pending)
-            tokens = np.concatenate([part.tokens for part in batch])
+            tokens = np.concatenate([sequence.tokens for sequence in batch])
             rows = self._pass(batch, tokens, {}, output, self.starts_early)
-            if any(part.logits for part in batch):
+            if any(sequence.logits for sequence in batch):
                 logits.append(rows)
         if logits:
             xp = np if isinstance(logits[0], np.ndarray) else mx
             output.logits = xp.concatenate(logits) if len(logits) > 1 else logits[0]
         return output
 
-    def follow(self, before: Output, tokens: Array, parts: Sequence[Part]) -> Output:
+    def follow(self, before: Output, tokens: Array, sequences: Sequence[SequenceInput]) -> Output:
         """Build the next decode while `before` still runs.
 
         `tokens` are the ones that it will sample, which the host has not read yet.
@@ -128,7 +128,7 @@ class Network:
         output = Output(self.states)
         states = {slot: by_accepted[0] for slot, by_accepted in before.states.items()}
         # The device is busy, so starting this pass early would gain nothing.
-        output.logits = self._pass(parts, tokens, states, output, early=False)
+        output.logits = self._pass(sequences, tokens, states, output, early=False)
         if not isinstance(output.logits, DeviceLogits):
             output.pending.append(output.logits)
         return output
@@ -164,50 +164,54 @@ class Network:
             self.backend.discard_pass([*self.kernels, self.states])
             raise
 
-    def _split_off_fills(self, parts: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+    def _split_off_fills(
+        self, sequences: Sequence[SequenceInput]
+    ) -> tuple[list[SequenceInput], list[SequenceInput]]:
         """Separate long runs of tokens that only fill the cache from those that need logits.
 
         The first kind can then skip the layers that store no keys.
         """
         fills, rest = [], []
-        for part in parts:
-            cut = len(part.tokens) - part.logits
+        for sequence in sequences:
+            cut = len(sequence.tokens) - sequence.logits
             if not self._ends_uncached or cut <= PAGE:
-                rest.append(part)
+                rest.append(sequence)
                 continue
-            fills.append(self._slice(part, 0, cut, logits=0))
-            if part.logits:
-                rest.append(self._slice(part, cut, len(part.tokens), part.logits))
+            fills.append(self._slice(sequence, 0, cut, logits=0))
+            if sequence.logits:
+                rest.append(self._slice(sequence, cut, len(sequence.tokens), sequence.logits))
         return fills, rest
 
-    def _slice(self, part: Part, low: int, high: int, logits: int) -> Part:
-        start = part.start + low
-        last_page = (part.start + high - 1) // PAGE
+    def _slice(self, sequence: SequenceInput, low: int, high: int, logits: int) -> SequenceInput:
+        start = sequence.start + low
+        last_page = (sequence.start + high - 1) // PAGE
         spans = []
-        for spec, span in zip(self.spec.groups, part.spans, strict=True):
-            base = spec.first_page(part.start)
+        for spec, span in zip(self.spec.groups, sequence.spans, strict=True):
+            base = spec.first_page(sequence.start)
             slots = span.slots[spec.first_page(start) - base : last_page + 1 - base]
             spans.append(Span(start, high - low, slots))
-        return replace(part, tokens=part.tokens[low:high], start=start, spans=spans, logits=logits)
+        return replace(
+            sequence, tokens=sequence.tokens[low:high], start=start, spans=spans, logits=logits
+        )
 
-    def _batches(self, parts: Sequence[Part]) -> list[list[Part]]:
-        """Group the parts into passes. On a mixed route there is only one."""
+    def _batches(self, sequences: Sequence[SequenceInput]) -> list[list[SequenceInput]]:
+        """Group the sequences into passes. On a mixed route there is only one."""
 
-        def joins(part: Part) -> bool:
-            decode = len(part.tokens) == 1 and part.start > 0
+        def joins(sequence: SequenceInput) -> bool:
+            decode = len(sequence.tokens) == 1 and sequence.start > 0
             return self.route.mixed or (self.route.paged_decode and decode)
 
-        batches: list[list[Part]] = []
-        for part in parts:
-            if batches and joins(part) and joins(batches[-1][0]):
-                batches[-1].append(part)
+        batches: list[list[SequenceInput]] = []
+        for sequence in sequences:
+            if batches and joins(sequence) and joins(batches[-1][0]):
+                batches[-1].append(sequence)
             else:
-                batches.append([part])
+                batches.append([sequence])
         return batches
 
     def _pass(
         self,
-        parts: Sequence[Part],
+        sequences: Sequence[SequenceInput],
         tokens: Array,
         uncommitted: dict[int, Any],
         output: Output,
@@ -216,13 +220,13 @@ class Network:
         """Build one pass. `uncommitted` are the recurrent states of a step that still runs."""
         # One for each group of attention layers, and then one for the recurrent layers.
         passes: list[Any] = [
-            kernels.begin([part.spans[group] for part in parts])
+            kernels.begin([sequence.spans[group] for sequence in sequences])
             for group, kernels in enumerate(self.kernels)
         ]
         state_spans = [
-            StateSpan(part.state, part.start == 0, len(part.tokens), part.guesses)
-            for part in parts
-            if part.state is not None
+            StateSpan(sequence.state, sequence.start == 0, len(sequence.tokens), sequence.guesses)
+            for sequence in sequences
+            if sequence.state is not None
         ]
         stock = None
         if self._ragged:
@@ -233,16 +237,16 @@ class Network:
         elif state_spans:
             stock = StockStates(self.states, state_spans, uncommitted)
 
-        positions, rows = _positions_and_rows(parts)
+        positions, rows = _positions_and_rows(sequences)
         stops_early = self._ends_uncached and not rows and len(positions) > PAGE
         if self.replayer and not stops_early:  # a recording runs every layer
             logits = self.replayer.replay(self._run, tokens, positions, passes, rows)
             if logits is not None:
                 return logits
-        if self._is_one_row(parts):
+        if self._is_one_row(sequences):
             inputs = mx.array(tokens[None])
-            shift = parts[0].shift
-            offset: Any = parts[0].start + shift
+            shift = sequences[0].shift
+            offset: Any = sequences[0].start + shift
         else:
             inputs = mx.array(tokens[:, None])
             shift = 0  # only a dense cache needs it, and that has one row
@@ -257,16 +261,16 @@ class Network:
             output.pending += stock.arrays()
         return logits
 
-    def _is_one_row(self, parts: Sequence[Part]) -> bool:
+    def _is_one_row(self, sequences: Sequence[SequenceInput]) -> bool:
         """Whether the model sees one sequence with an offset, or else each token as a row."""
-        if len(parts) > 1:
+        if len(sequences) > 1:
             return False
         if not self.route.paged_decode:
             return True
         if self.route.latent and self.route.mixed:
             return False  # mlx-lm absorbs latent attention only for rows of one token
         # A decode is faster with its position in an array, which MLX would make for each use.
-        return len(parts[0].tokens) > 1
+        return len(sequences[0].tokens) > 1
 
     def _run(
         self,
@@ -308,12 +312,12 @@ class Network:
         return logits.reshape(-1, logits.shape[-1])
 
 
-def _positions_and_rows(parts: Sequence[Part]) -> tuple[np.ndarray, list[int]]:
+def _positions_and_rows(sequences: Sequence[SequenceInput]) -> tuple[np.ndarray, list[int]]:
     """Return each token's position, and the indices of the tokens that need logits."""
     positions: list[int] = []
     rows: list[int] = []
-    for part in parts:
-        first = part.start + part.shift
-        positions += range(first, first + len(part.tokens))
-        rows += range(len(positions) - part.logits, len(positions))
+    for sequence in sequences:
+        first = sequence.start + sequence.shift
+        positions += range(first, first + len(sequence.tokens))
+        rows += range(len(positions) - sequence.logits, len(positions))
     return np.array(positions, np.int32), rows

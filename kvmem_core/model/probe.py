@@ -11,7 +11,7 @@ from kvmem_core.backends.check import AttentionCheck
 from kvmem_core.backends.interface import Array, Span, to_numpy
 from kvmem_core.backends.shared.weights import has_experts
 from kvmem_core.model.layer_map import flat_caches, windows_from_masks
-from kvmem_core.model.network import Network, Part
+from kvmem_core.model.network import Network, SequenceInput
 from kvmem_core.model.weights import Weights
 
 # Each step lists (sequence, start, end). In order: two lone chunks, a decode beside a chunk, and
@@ -102,7 +102,9 @@ class Probe:
         """Run the steps, and return how far each part's logits are from mlx-lm's."""
         errors = []
         for step in _STEPS:
-            output = network.forward([_part(network, reference.tokens, *part) for part in step])
+            output = network.forward(
+                [_sequence_input(network, reference.tokens, *part) for part in step]
+            )
             mx.eval(output.pending)
             output.keep()
             expected = np.stack([reference.logits[sequence, end - 1] for sequence, _, end in step])
@@ -132,11 +134,13 @@ class Probe:
         return float(np.median(errors))
 
 
-def _part(network: Network, tokens: np.ndarray, sequence: int, start: int, end: int) -> Part:
+def _sequence_input(
+    network: Network, tokens: np.ndarray, sequence: int, start: int, end: int
+) -> SequenceInput:
     page_table = np.array([~sequence], np.int32)  # a negative entry names an exact page
     spans = [Span(start, end - start, page_table)] * len(network.kernels)
     state = sequence if network.spec.state else None
-    return Part(tokens[sequence, start:end], start, spans, state, logits=1)
+    return SequenceInput(tokens[sequence, start:end], start, spans, state, logits=1)
 
 
 def _distances(logits: Array, expected: np.ndarray) -> list[float]:

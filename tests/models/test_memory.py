@@ -21,7 +21,7 @@ from kvmem_core.cache.sequence import peak_bytes
 from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 from kvmem_core.config import Config
 from kvmem_core.model.model import Model
-from kvmem_core.model.network import Part
+from kvmem_core.model.network import SequenceInput
 from tests.helpers import KERNELS, follow_up, inside
 from tests.tiny import ask, conversation, distributions, text
 
@@ -243,7 +243,7 @@ def test_a_decode_beside_a_chunk_does_not_copy_a_hybrids_pool(tiny):
 
     def part(slot, start, count):
         span = Span(start, count, np.array([~slot], np.int32))
-        return Part(np.ones(count, np.int32), start, [span], slot, 1)
+        return SequenceInput(np.ones(count, np.int32), start, [span], slot, 1)
 
     for parts in ([part(0, 0, 5)], [part(0, 5, 1), part(1, 0, 9)]):
         mx.synchronize()
