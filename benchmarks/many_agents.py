@@ -17,11 +17,11 @@ import numpy as np
 
 from benchmarks.common import publish
 from kvmem_core.bench.report import summary
-from kvmem_core.cache.branch import Branch, Name
+from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import Chain, root_id
+from kvmem_core.cache.naming import Name
 from kvmem_core.cache.prefix import longest_prefix
 from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
-from kvmem_core.store import agents
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Save, Store
 
@@ -50,8 +50,8 @@ def open_and_match(folder: Path, number: int) -> float:
     chain = chain_of(number, TOKENS + 30)
     start = time.perf_counter()
     with contextlib.closing(Store(folder, 1 << 40)) as store:
-        branches = agents.branches(store, Name("default", str(number)))
-        hit = longest_prefix(SPEC, chain, len(chain) - 1, branches, (), store.locate)
+        branches = store.branches(Name("default", str(number)))
+        hit = longest_prefix(SPEC, chain, len(chain) - 1, branches, (), store.pages.sizes)
         seconds = time.perf_counter() - start
     assert hit.position == TOKENS
     return 1000 * seconds

@@ -55,6 +55,14 @@ class QueueFullError(CapacityError):
     """Not exported: it lets the server answer 429, since a later try may succeed."""
 
 
+class NewerFormatError(StorageError):
+    """Not exported: a later kvmem wrote this, and it must be left alone."""
+
+
+class DamageError(Exception):
+    """Stored bytes are not what was written. It never reaches a caller."""
+
+
 def summary(error: BaseException) -> str:
     """Describe any error in one line."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

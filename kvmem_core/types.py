@@ -135,7 +135,8 @@ class Chunk:
 class AgentInfo:
     """`tokens` is the length of the longest branch, and `last_used` a Unix time.
 
-    The byte counts include pages shared with other agents. `reason` is the last turn's.
+    The byte counts include pages shared with other agents. `reason` is the last turn's. An
+    agent with a default id has a `label`: the opening words of its first message.
     """
 
     id: str
@@ -149,6 +150,16 @@ class AgentInfo:
     pinned: bool = False
     model: str = ""
     reason: str = ""
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class StoredResponse:
+    """One of the server's responses. `history` is None if it was not asked for, or is lost."""
+
+    agent: str
+    body: dict[str, Any]
+    history: list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)

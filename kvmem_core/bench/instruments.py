@@ -72,7 +72,7 @@ class Instruments:
 
     def save_to_disk(self) -> None:
         """Flush, without waiting for a shared tier."""
-        self._engine.agents._save(None)
+        self._engine.agents.save(None)
 
     def complete(self, tokens: Sequence[int], **options: Any) -> list[int]:
         """Continue raw token ids, with no template and no grammar, and return the new ids."""

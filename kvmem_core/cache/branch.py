@@ -2,14 +2,18 @@
 
 import functools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from kvmem_core.cache.keys import Chain, Entries, Fences, Tokens, common_length, root_id
-from kvmem_core.cache.naming import Name as Name
+from kvmem_core.cache.naming import Name
+
+Messages = list[dict[str, Any]]
+
+_LABEL_CHARS = 80
 
 # A prompt is compared with this many of its agent's branches, however many there are.
 MATCHING = 4  # those that share the most messages with it
@@ -27,7 +31,7 @@ class Branch:
     stem: int  # a prompt that shares this many tokens continues the branch, or retries it
     checkpoints: tuple[int, ...]  # where layers that cannot rewind can resume
     entries: Entries  # what the branch keeps alive; some of it may be gone
-    messages: list[dict[str, Any]]
+    messages: Messages
     rendering: dict[str, Any]  # the options, such as tools, that shaped the prompt
     last_used: float
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -39,22 +43,48 @@ class Branch:
 
     @functools.cached_property
     def digests(self) -> list[int]:
-        return message_digests(self.name, self.tag, self.messages)
+        return message_digests(self.name, self.tag, self.messages, self.rendering)
+
+    @property
+    def stable_messages(self) -> Messages:
+        return stable_messages(self.messages, self.rendering)
+
+    @property
+    def label(self) -> str:
+        """The opening words of the first message, for an agent whose id says nothing."""
+        if not self.name.is_default:
+            return ""
+        opening = str(self.messages[0].get("content") or "")[: 4 * _LABEL_CHARS]
+        return " ".join(opening.split())[:_LABEL_CHARS]
 
 
-def message_digests(name: Name, tag: str, messages: Sequence[dict[str, Any]]) -> list[int]:
-    """Hash the first message, the first two, and so on, up to the last reply.
+def stable_messages(messages: Messages, rendering: Mapping[str, Any]) -> Messages:
+    """Return the messages without their volatile text, which later prompts will not repeat."""
+    stable = list(messages)
+    for index, start, end in reversed(rendering.get("moved", ())):
+        text = stable[index]["content"]
+        stable[index] = stable[index] | {"content": text[:start] + text[end:]}
+    return stable
+
+
+def message_digests(
+    name: Name, tag: str, messages: Messages, rendering: Mapping[str, Any]
+) -> list[int]:
+    """Hash the first message, the first two, and so on, up to the last that is not a reply.
 
     Digests only suggest which branches to compare with. Tokens decide what is reused.
     """
-    digests, asked = [], 0
-    digest = xxhash.xxh3_64_intdigest(tag.encode(), name.digest)
-    for message in messages:
+    digests = []
+    count = 1
+    digest = xxhash.xxh3_64_intdigest(f"{tag} {name.digest}".encode())
+    for message in stable_messages(messages, rendering):
         text = f"{message['role']}\0{message.get('content') or ''}"
+        # SQLite's integers are signed.
         digest = xxhash.xxh3_64_intdigest(text.encode(errors="replace"), digest) >> 1
         digests.append(digest)
-        asked = asked if message["role"] == "assistant" else len(digests)
-    return digests[: asked or 1]
+        if message["role"] != "assistant":
+            count = len(digests)
+    return digests[:count]
 
 
 def continued(branches: Sequence[Branch], tokens: Tokens) -> list[Branch]:

@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import xxhash
-
 from kvmem_core import limits
 
 _DEFAULT_ID = re.compile(r"(system|chat)/[0-9a-f]{12}(\+[0-9a-f]{12})?")
@@ -18,8 +16,9 @@ class Name(NamedTuple):
     agent: str
 
     @property
-    def digest(self) -> int:
-        return xxhash.xxh3_64_intdigest(json.dumps(self).encode()) >> 1  # SQLite's are signed
+    def digest(self) -> str:
+        """Stands for the name in paths and in the catalog."""
+        return text_hash(json.dumps(self))[:32]
 
     @property
     def is_default(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kvmem_core.cache.keys import STATE, part_of
-from kvmem_core.cache.pool import Memory, Page, Pool
+from kvmem_core.cache.pool import Page, Pool, PoolSet
 from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
 from kvmem_core.cache.storage import Allocate, GroupStorage, Rows, Storage, new_rows
 
@@ -17,7 +17,7 @@ class Seal(NamedTuple):
     packed: Page
 
 
-class Pages(Memory):
+class Pages(PoolSet):
     """`allocate` gives any thread the host memory that the pools read fastest."""
 
     def __init__(

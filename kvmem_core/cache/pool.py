@@ -5,7 +5,6 @@ import contextlib
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from kvmem_core.cache.storage import Storage
 
@@ -14,13 +13,6 @@ _GROWTH_BYTES = 256 << 20
 
 # What a device raises when it has no memory. MLX's error is a RuntimeError.
 ALLOCATION_ERRORS = (MemoryError, OSError, RuntimeError)
-
-
-class Failure(NamedTuple):
-    """Why a page did not load."""
-
-    file: str
-    cause: str
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +24,7 @@ class Page:
     refs: int = 1
     key: bytes | None = None
     ready: bool = True  # False while it loads, and if that fails
-    failure: Failure | None = None
+    failure: str | None = None  # why it did not load; empty if the store simply lacks it
     saved: bool = False  # the store has, or had, these very bytes under the key
 
 
@@ -81,7 +73,7 @@ class Pool:
 Demand = collections.Counter[Pool]  # free slots that are wanted
 
 
-class Memory:
+class PoolSet:
     """All the pools under one budget, and the index of the pages that have keys.
 
     Where a resize is slow, each pool in use may keep `spare_share` of the budget in spare slots.

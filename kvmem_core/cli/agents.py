@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.naming import Name
 from kvmem_core.cli.common import (
     default_model,
     engine_options,
@@ -25,10 +25,8 @@ from kvmem_core.config import Config, format_size
 from kvmem_core.engine.engine import Engine
 from kvmem_core.options import check_name
 from kvmem_core.remote.tier import SharedTier
-from kvmem_core.store import agents as stored
 from kvmem_core.store import archive
-from kvmem_core.store.folder import CATALOG
-from kvmem_core.store.store import Store
+from kvmem_core.store.store import Store, exists_at, unknown
 from kvmem_core.types import AgentInfo
 
 _PREVIEW_CHARS = 70
@@ -48,7 +46,7 @@ def _folder(options: dict[str, Any], *, create: bool = False) -> Iterator[tuple[
     config = Config.parse(options)
     # The programs that filled the folder may have a larger budget than the default.
     limited = options["disk_budget"] or os.environ.get("KVMEM_DISK_BUDGET")
-    exists = create or any((config.cache_dir / name).exists() for name in (CATALOG, "pages"))
+    exists = create or exists_at(config.cache_dir)
     store = Store(config.cache_dir if exists else None, config.disk_budget if limited else 2**62)
     with contextlib.closing(store):
         yield store, config.namespace
@@ -73,8 +71,8 @@ def _name(namespace: str, id: str) -> Name:
 
 
 def _info(store: Store, name: Name) -> AgentInfo:
-    if not (found := stored.list_agents(store, *name)):
-        raise stored.unknown(name)
+    if not (found := store.list_agents(*name)):
+        raise unknown(name)
     return found[0]
 
 
@@ -87,7 +85,7 @@ def _when(time: float) -> str:
 def ls(everywhere: bool, as_json: bool, **options: Any) -> None:
     """List the stored agents, most recently used first."""
     with _folder(options) as (store, namespace):
-        found = stored.list_agents(store, None if everywhere else namespace)
+        found = store.list_agents(None if everywhere else namespace)
     if as_json or not found:
         where = "" if everywhere else f" in namespace {namespace!r}; --all lists every namespace"
         report(as_json, [dataclasses.asdict(info) for info in found], f"No agents{where}.")
@@ -106,7 +104,7 @@ def show(id: str, as_json: bool, **options: Any) -> None:
     """One agent: its conversations, and why its last turn reused what it did."""
     with _folder(options) as (store, namespace):
         info = _info(store, _name(namespace, id))
-        branches = stored.branches(store, Name(namespace, id))[::-1]
+        branches = store.branches(Name(namespace, id))[::-1]
     conversations = [
         {"tokens": len(b.tokens), "last_used": b.last_used, "messages": b.messages}
         for b in branches
@@ -134,10 +132,10 @@ def rm(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
     with _folder(options) as (store, namespace), _shared(options, store) as shared:
         names = [_name(namespace, id) for id in ids]
         for name in names:  # a misspelt id erases nothing
-            if not (stored.list_agents(store, *name) or (shared and shared.holds(name))):
-                raise stored.unknown(name)
+            if not (store.list_agents(*name) or (shared and shared.holds(name))):
+                raise unknown(name)
         for name in names:
-            stored.delete(store, name)
+            store.delete(name)
         if shared:
             for name in names:
                 shared.erase(name, known=True)
@@ -150,7 +148,7 @@ def rm(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
 def fork(id: str, new_id: str, as_json: bool, **options: Any) -> None:
     """Give a new agent the same conversations. No page is copied."""
     with _folder(options) as (store, namespace), _shared(options, store, upload=True):
-        stored.fork(store, _name(namespace, id), _name(namespace, new_id))
+        store.fork(_name(namespace, id), _name(namespace, new_id))
         info = _info(store, Name(namespace, new_id))
     report(as_json, dataclasses.asdict(info), f"Forked {id} as {new_id}.")
 
@@ -192,7 +190,7 @@ def import_(file: Path, id: str | None, model: str | None, as_json: bool, **opti
 @click.option("--agent", help="Default: the file's name without its suffix.")
 @click.option("--model", help="Default: the demo's model.")
 @click.option("--role", type=click.Choice(["system", "user"]), default="system", show_default=True)
-@click.option("--encoding", help="For a file that is not UTF-8 or UTF-16.")
+@click.option("--encoding", help="The file's encoding. Default: UTF-8.")
 def prime(
     file: Path,
     agent: str | None,
@@ -218,7 +216,7 @@ def prime(
 def pin(id: str, off: bool, as_json: bool, **options: Any) -> None:
     """Exempt an agent from eviction."""
     with _folder(options) as (store, namespace):
-        stored.pin(store, _name(namespace, id), not off)
+        store.pin(_name(namespace, id), not off)
         info = _info(store, Name(namespace, id))
     report(as_json, dataclasses.asdict(info), f"{'Unpinned' if off else 'Pinned'} {id}.")
 
@@ -246,7 +244,7 @@ def gc(remote_days: float | None, as_json: bool, **options: Any) -> None:
     with _folder(options) as (store, _), _shared(options, store) as shared:
         if remote_days is not None and not shared:
             raise click.UsageError("--remote-days needs --remote-cache")
-        freed = {"freed_bytes": stored.collect_garbage(store)}
+        freed = {"freed_bytes": store.collect_garbage()}
         lines = [f"Freed {format_size(freed['freed_bytes'])}."]
         if shared:
             freed["remote_freed_bytes"] = size = shared.collect_garbage(remote_days)
@@ -258,6 +256,6 @@ def gc(remote_days: float | None, as_json: bool, **options: Any) -> None:
 def verify(as_json: bool, **options: Any) -> None:
     """Check every stored byte. Damaged files are dropped, and the exit status is then 1."""
     with _folder(options) as (store, _):
-        good, bad = stored.verify(store)
+        good, bad = store.verify()
     report(as_json, {"good": good, "damaged": bad}, f"{good} files are good, {len(bad)} damaged.")
     sys.exit(bool(bad))

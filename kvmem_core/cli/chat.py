@@ -6,15 +6,13 @@ from typing import Any
 
 import click
 
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.naming import Name
 from kvmem_core.cli.common import default_model, engine_options, printable
 from kvmem_core.config import Config
 from kvmem_core.engine.engine import Engine
-from kvmem_core.errors import CapacityError, InvalidRequestError, StorageError, UnknownAgentError
+from kvmem_core.errors import CapacityError, InvalidRequestError, StorageError
 from kvmem_core.options import Options
-from kvmem_core.store import agents as stored
-from kvmem_core.store.folder import CATALOG
-from kvmem_core.store.store import Store
+from kvmem_core.store.store import Store, exists_at
 
 
 @click.command()
@@ -53,12 +51,13 @@ def chat(
 
 
 def _last_conversation(config: Config, agent: str) -> list[dict[str, Any]]:
-    if config.disk_budget and (config.cache_dir / CATALOG).exists():
+    if config.disk_budget and exists_at(config.cache_dir):
         with (
-            contextlib.suppress(UnknownAgentError, StorageError),
+            contextlib.suppress(StorageError),
             contextlib.closing(Store(config.cache_dir, config.disk_budget)) as store,
         ):
-            return stored.branches(store, Name(config.namespace, agent))[-1].messages
+            if branches := store.branches(Name(config.namespace, agent)):
+                return branches[-1].messages
     return []
 
 

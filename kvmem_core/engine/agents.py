@@ -1,27 +1,28 @@
 """`engine.agents`: seeing, moving and erasing agents, in memory and on disk together."""
 
 import builtins
-import contextlib
 import functools
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.naming import Name, scoped_agent
+from kvmem_core.engine import saving
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import CapacityError, StorageError
 from kvmem_core.options import check_name
-from kvmem_core.store import agents as stored
 from kvmem_core.store import archive
+from kvmem_core.store.store import unknown
 from kvmem_core.types import AgentInfo, Reply
 
 if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
 
 _POLL_SECONDS = 0.002
-_LISTED_AT_ONCE = 64  # between two steps
 
 
 class Agents:
@@ -35,92 +36,100 @@ class Agents:
 
     def list(self, *, namespace: str | None = None) -> builtins.list[AgentInfo]:
         """Return the agents that have a cache, most recently used first."""
-        return self._list(check_name("namespace", namespace or self._namespace), None)
+        return self.find(namespace=self._space(namespace))
 
     def get(self, id: str, *, namespace: str | None = None) -> AgentInfo:
         """Describe one agent. Here as elsewhere, an unknown one raises InvalidRequestError."""
         name = self._name(id, namespace)
-        if not (found := self._list(*name)):
-            raise stored.unknown(name)
+        if not (found := self.find(id, namespace=name.namespace)):
+            raise unknown(name)
         return found[0]
+
+    def find(self, id: str | None = None, *, namespace: str | None) -> builtins.list[AgentInfo]:
+        """List agents without waiting for the model's step. None matches every id or namespace."""
+        keeper = self._worker.open_core().tiers.keeper
+        found, erased = self._worker.offload(lambda: keeper.list_agents(namespace, id))
+        if erased:
+            self._worker.call(lambda _: keeper.forget_erased(erased))
+        return found
+
+    def save(self, id: str | None, *, namespace: str | None = None) -> None:
+        """Write its finished turns now, or everyone's. It reports no other agent's trouble."""
+        saving.save(self._worker, None if id is None else self._name(id, namespace))
 
     def delete(self, id: str, *, namespace: str | None = None) -> None:
         """Erase its text and its own pages, in every tier. A running request stores nothing."""
-        name, worker = self._name(id, namespace), self._worker
+        name = self._name(id, namespace)
+        worker = self._worker
 
         def forget(core: "Core") -> bool:
-            agent = core.tiers.residents.agents.get(name)
-            known = bool(agent and agent.pages)
             core.idle.cancel(name)
-            core.tiers.erase(name, done=False)
-            return known
+            return core.tiers.keeper.begin_erasing(name)
 
         def erase() -> bool:
             known = worker.call(forget)
             try:
-                known |= stored.delete(self._store, name)
+                known |= self._store.delete(name)
                 return worker.shared.erase(name, known) if worker.shared else known
             finally:
-                worker.call(lambda core: core.tiers.erase(name, done=True))
+                worker.call(lambda core: core.tiers.keeper.end_erasing(name))
+                worker.open_core().preparer.chat.forget_text()
 
+        # On a thread of ours, so that Ctrl-C cannot leave it half done.
         if not worker.offload(erase):
-            raise stored.unknown(name)
+            raise unknown(name)
 
     def fork(self, id: str, new_id: str, *, namespace: str | None = None) -> AgentInfo:
         """Make a new agent with the same conversations. No page is copied."""
-        name, new = self._name(id, namespace), self._name(new_id, namespace)
-        self._save(name)
-        self._worker.offload(lambda: stored.fork(self._store, name, new))
-        return self._adopt(new)
+        name = self._name(id, namespace)
+        new = self._name(new_id, namespace)
+        saving.save(self._worker, name)
+        self._worker.offload(lambda: self._store.fork(name, new))
+        self._merge(new, only_if_hot=True)  # its pages in memory must outlive the original's
+        return self.get(new_id, namespace=namespace)
 
     def export(
         self, id: str, path: str | os.PathLike[str], *, namespace: str | None = None
     ) -> None:
         """Write an agent's conversations and their caches to one safetensors file."""
-        name, tag = self._name(id, namespace), self._worker.open_core().tiers.residents.tag
-        self._save(name)
+        name = self._name(id, namespace)
+        tag = self._worker.open_core().tiers.tag
+        saving.save(self._worker, name)
         self._worker.offload(lambda: archive.export(self._store, name, Path(path), tag))
 
     def import_(
         self, path: str | os.PathLike[str], *, id: str | None = None, namespace: str | None = None
     ) -> AgentInfo:
         """Add an exported agent, under its own id or `id`. That id must be free."""
-        space = check_name("namespace", namespace or self._namespace)
+        space = self._space(namespace)
         new_id = None if id is None else check_name("agent", id)
-        self._save(None)
+        saving.save(self._worker, None)
         model = self._worker.open_core().tiers.model
         add = functools.partial(archive.import_, self._store, Path(path), space, new_id, model)
-        return self._adopt(self._worker.offload(add))
+        return self.get(self._worker.offload(add).agent, namespace=space)
 
     def prefetch(self, id: str, *, namespace: str | None = None) -> None:
         """Load its latest conversation into memory. Other requests go on meanwhile."""
         name = self._existing(id, namespace)
-        for _ in range(3):  # compaction may move a page, and a damaged one is then left out
-            while (pages := self._worker.call(lambda core: core.tiers.prefetch(name))) == "wait":
-                time.sleep(_POLL_SECONDS)
-            if isinstance(pages, str):
-                raise CapacityError(f"agent {id!r} does not fit in memory_budget at the moment")
-            while not all(page.ready or page.failure for page in pages):
-                self._worker.check_open()
-                time.sleep(_POLL_SECONDS)
-            if not (causes := [page.failure.cause for page in pages if page.failure]):
-                return
-        raise StorageError(f"agent {id!r} was not loaded: {max(causes)}")
+        self._merge(name)
+        while (pages := self._worker.call(lambda core: core.tiers.prefetch(name))) == "wait":
+            time.sleep(_POLL_SECONDS)
+        if isinstance(pages, str):
+            raise CapacityError(f"agent {id!r} does not fit in memory_budget at the moment")
+        while not all(page.ready or page.failure is not None for page in pages):
+            self._worker.check_open()
+            time.sleep(_POLL_SECONDS)
+        if causes := [page.failure for page in pages if page.failure]:
+            raise StorageError(f"agent {id!r} was not loaded: {max(causes)}")
 
     def evict(self, id: str, *, namespace: str | None = None) -> None:
         """Save it, and free its memory. Pages that other agents hold stay."""
         name = self._existing(id, namespace)
-        self._save(name)
-
-        def evict(core: "Core") -> None:
-            for held in list(core.tiers.residents.get(name).held.values()):
-                if not held.unsaved:
-                    core.tiers.residents.evict(held)
-
-        self._worker.call(evict)
+        saving.save(self._worker, name)
+        self._worker.call(lambda core: core.tiers.keeper.evict(name))
 
     def pin(self, id: str, *, namespace: str | None = None) -> None:
-        """Exempt it from eviction, from the disk and from any memory that it is loaded into."""
+        """Keep it from eviction, on the disk and in any memory that it is loaded into."""
         self._set_pinned(self._name(id, namespace), True)
 
     def unpin(self, id: str, *, namespace: str | None = None) -> None:
@@ -129,52 +138,50 @@ class Agents:
 
     def rebuild(self, id: str, *, namespace: str | None = None) -> AgentInfo:
         """Compute its stored conversations under this model, and drop other models' caches."""
-        name, tag = self._name(id, namespace), self._worker.open_core().tiers.residents.tag
-        self._save(name)
-        branches = self._worker.offload(lambda: stored.branches(self._store, name))
+        name = self._name(id, namespace)
+        tag = self._worker.open_core().tiers.tag
+        saving.save(self._worker, name)
+        branches = self._worker.offload(lambda: self._store.branches(name))
+        if not branches:
+            raise unknown(name)
         for branch in branches:
-            options = dict(branch.rendering)
-            if scoped_agent(id, options.get("user"), options.get("cache_salt")) != id:
-                options |= {"user": None, "cache_salt": None}  # it was forked under a plain id
-            self._prime(branch.messages, **options, agent=id, namespace=name.namespace)
-        self._save(name)
+            self._prime(branch.messages, **_options_of(branch), agent=id, namespace=name.namespace)
+        saving.save(self._worker, name)
         others = [branch.id for branch in branches if branch.tag != tag]
-        self._worker.offload(lambda: stored.drop_branches(self._store, others))
+        self._worker.offload(lambda: self._store.drop_branches(name, others))
         return self.get(id, namespace=namespace)
 
+    def _space(self, namespace: str | None) -> str:
+        return check_name("namespace", namespace or self._namespace)
+
     def _name(self, id: str, namespace: str | None) -> Name:
-        return Name(check_name("namespace", namespace or self._namespace), check_name("agent", id))
+        return Name(self._space(namespace), check_name("agent", id))
 
     def _existing(self, id: str, namespace: str | None) -> Name:
         return Name(self.get(id, namespace=namespace).namespace, id)
 
-    def _save(self, name: Name | None) -> None:
-        self._worker.begin(lambda core, done: core.idle.drain(lambda: core.tiers.save(done, name)))
-
-    def _adopt(self, name: Name) -> AgentInfo:
-        def reload(core: "Core") -> None:
-            core.tiers.residents.forget(name)  # an evicted namesake
-            core.tiers.residents.get(name, -1)
-
-        self._worker.call(reload)
-        return self.get(name.agent, namespace=name.namespace)
+    def _merge(self, name: Name, *, only_if_hot: bool = False) -> None:
+        """Tell memory of the agent's stored branches."""
+        tiers = self._worker.open_core().tiers
+        found = self._worker.offload(lambda: self._store.look_up(name, tiers.tag, count=-1))
+        self._worker.call(lambda _: tiers.keeper.merge(name, found, only_if_hot=only_if_hot))
 
     def _set_pinned(self, name: Name, pinned: bool) -> None:
-        self._save(name)
-        self._worker.offload(lambda: stored.pin(self._store, name, pinned))
-        self._worker.call(lambda core: setattr(core.tiers.residents.get(name), "pinned", pinned))
+        saving.save(self._worker, name)
+        self._worker.offload(lambda: self._store.pin(name, pinned))
+        self._worker.call(lambda core: core.tiers.keeper.set_pinned(name, pinned))
 
-    def _list(self, namespace: str | None, id: str | None) -> builtins.list[AgentInfo]:
-        """Merge the catalog's agents with memory's. None matches everything."""
-        worker, on_disk = self._worker, {}
-        with contextlib.suppress(StorageError):
-            found = worker.offload(lambda: stored.list_agents(self._store, namespace, id))
-            on_disk = {Name(info.namespace, info.id): info for info in found}
-        merged = dict(on_disk) if self._store.folder else {}
-        residents = worker.open_core().tiers.residents
-        names = worker.call(lambda _: builtins.list(residents.agents))
-        names = [n for n in names if namespace in (None, n.namespace) and id in (None, n.agent)]
-        for start in range(0, len(names), _LISTED_AT_ONCE):
-            some = names[start : start + _LISTED_AT_ONCE]
-            merged |= worker.call(lambda _: residents.describe(some, on_disk))  # noqa: B023
-        return sorted(merged.values(), key=lambda info: -info.last_used)
+
+def _options_of(branch: Branch) -> dict[str, Any]:
+    """Return the request options that render a stored conversation as its next turn will."""
+    options = dict(branch.rendering)
+    options.pop("today", None)
+    moved = [
+        branch.messages[at]["content"][start:end] for at, start, end in options.pop("moved", ())
+    ]
+    if moved:  # a clock that is stale by now would not be found again
+        options.setdefault("volatile", "|".join(map(re.escape, moved)))
+    agent = branch.name.agent
+    if scoped_agent(agent, options.get("user"), options.get("cache_salt")) != agent:
+        options |= {"user": None, "cache_salt": None}  # it was forked under a plain id
+    return options

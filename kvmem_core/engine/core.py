@@ -17,7 +17,7 @@ from kvmem_core.model.model import Model
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Store
-from kvmem_core.store.threads import Background, Post
+from kvmem_core.threads import Background, Post
 from kvmem_core.tiers.tiers import Tiers
 
 # What a step needs only while it runs may take this part of the memory budget.
@@ -34,7 +34,7 @@ class Core:
         self.model = model = Model(name, config, store.memo)
         self.share = model.share
         # With no disk, no tag outlives the process, so the weights need not be read again.
-        content = model.content_hash() if store.folder else "unsaved"
+        content = model.content_hash() if store.path else "unsaved"
         record = ModelRecord(name.encode(errors="replace").decode(), content, model.signature)
         network = model.network(config.kv_bits)
         backend = model.backend

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, Self, Unpack
 
 from kvmem_core.config import Config, EngineArguments
+from kvmem_core.engine import saving
 from kvmem_core.engine.agents import Agents
 from kvmem_core.engine.handle import Handle
 from kvmem_core.engine.request import Request, Status
@@ -139,8 +140,8 @@ class Engine:
         shared = self._worker.shared
         disk_bytes = uploads = 0
         with contextlib.suppress(StorageError):
-            if store.folder:
-                disk_bytes = self._worker.offload(store.usage)
+            if store.path:
+                disk_bytes = self._worker.offload(store.budget.usage)
             if shared:
                 uploads = self._worker.offload(shared.pending)
         statuses = [request.status for request in self._worker.unfinished()]
@@ -161,8 +162,7 @@ class Engine:
         Raises StorageError, which names the agents, if the disk refuses a turn or `disk_budget`
         cannot hold it. With a shared tier, also waits for the uploads, unless it is down.
         """
-        self._worker.begin(lambda core, done: core.idle.drain(lambda: core.tiers.flush(done)))
-        self._worker.wait_for_uploads()
+        saving.flush(self._worker)
 
     def close(self) -> None:
         """Save every finished turn and free the model. Requests still running get an error.

@@ -24,6 +24,7 @@ class Handle:
 
     def __init__(self, request: Request, worker: Worker, engine: object) -> None:
         self.prompt_tokens = len(request.tokens)
+        self.agent = request.name.agent
         self._request = request
         self._worker = worker
         self._engine = engine  # which would close if nothing held it

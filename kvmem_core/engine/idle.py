@@ -63,7 +63,7 @@ class IdlePrefills:
         """Expect the history of a turn that has been committed, and still has its memory."""
         turn = request.turn
         transcript = request.transcript
-        if not transcript or turn.agent.erased:
+        if not transcript or turn.agent.erased or turn.discarded:
             return
         conversation = turn.prompt
         sequence = turn.sequence

@@ -28,7 +28,7 @@ from kvmem_core.tiers.turn import Conversation, Turn
 _RENDERING = (
     *("tool_choice", "response_format", "reasoning"),
     *("reasoning_effort", "reasoning_budget", "template_args"),
-    *("user", "cache_salt"),
+    *("user", "cache_salt", "volatile"),
 )
 
 
@@ -139,6 +139,9 @@ def _rendering(prompt: ChatPrompt, options: Options) -> dict[str, Any]:
     rendering = {name: getattr(options, name) for name in _RENDERING}
     rendering["tools"] = prompt.tools or None
     rendering["template_date"] = options.template_date and options.template_date.isoformat()
+    # These two are no options, but they explain why a prompt differs from the one before.
+    rendering["today"] = prompt.today
+    rendering["moved"] = prompt.moves or None
     given = {name: value for name, value in rendering.items() if value is not None}
     try:
         return json.loads(json.dumps(given, default=dict))

@@ -272,7 +272,7 @@ class Scheduler:
 
     def _end(self, request: Request) -> None:
         """Stop computing a request, and complete it as soon as its transcript is ready."""
-        if request.turn.admitted and request.transcript and not request.transcript.ready:
+        if request.turn.lease and request.transcript and not request.transcript.ready:
             self._render_stem(request)
             self._move(request, Status.ENDING)
         else:

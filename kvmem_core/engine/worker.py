@@ -23,7 +23,7 @@ from kvmem_core.engine.request import Priority, Request, Status
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.store import Store
-from kvmem_core.store.threads import Background, settle
+from kvmem_core.threads import Background, settle
 
 if TYPE_CHECKING:
     from kvmem_core.engine.core import Core
@@ -256,7 +256,10 @@ class Worker:
             core.idle.cancel()
         if not self._last_save:
             done = self._last_save = Future[None]()
-            core.idle.drain(lambda: core.tiers.save(done))
+            keeper = core.tiers.keeper
+            core.idle.drain(
+                lambda: keeper.save_all(lambda _: settle(done, keeper.raise_if_refused))
+            )
 
     def _tell_callers(self) -> None:
         for request in self.unfinished():

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvmem_core.remote.connect import RemoteError, connect, folder_of, translate
-from kvmem_core.store.threads import Background
+from kvmem_core.threads import Background
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from kvmem_core.cache.keys import Chain, Fences, Tokens, is_page, part_of, root_
 from kvmem_core.cache.prefix import Hit, longest_prefix
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.cache.storage import Rows
-from kvmem_core.errors import InvalidRequestError
+from kvmem_core.errors import DamageError
 from kvmem_core.remote.entry import Entry, File, retag
 from kvmem_core.remote.layout import Shelf
-from kvmem_core.store import agents, files
+from kvmem_core.store import page_file
 from kvmem_core.store.store import Save, Store
 
 _SAVE_BYTES = 32 << 20
@@ -30,11 +30,12 @@ Wanted = dict[File, dict[bytes, bytes]]  # in each file, the local key for each 
 
 @dataclass
 class Fetch:
-    """What a request asks for. `download` sets the last two, and may change `salt`."""
+    """What a request asks for. `download` sets the last two, and may change the salts."""
 
     spec: CacheSpec
     tag: str
     salt: str
+    agent_salt: str
     tokens: Tokens
     fences: Fences
     limit: int
@@ -74,7 +75,7 @@ def _plan(store: Store, entry: Entry, fetch: Fetch) -> tuple[Branch, Wanted] | N
     for remote in (branch for branch in entry.branches if branch.salt == salt):
         branch, origins = retag(remote, fetch.tag)
         there = {key for key, origin in origins.items() if origin in entry.files}
-        here = {*fetch.local.entries, *store.locate(list(origins))}
+        here = {*fetch.local.entries, *store.pages.sizes(list(origins))}
         hit = longest_prefix(
             fetch.spec, chain, fetch.limit, [branch], fetch.marks, (here | there).intersection
         )
@@ -103,10 +104,10 @@ def _copy(
                 missing.add(file)
                 continue
             try:
-                found = files.parse_rows(file[0], data)
+                found = page_file.parse_rows(file[0], data)
                 if not keys.keys() <= found.keys():
-                    raise files.DamageError("the entry expects another page in it")
-            except files.DamageError as error:
+                    raise DamageError("the entry expects another page in it")
+            except DamageError as error:
                 _condemn(shelf, fetch, file[0], error)
                 failed = True
                 continue
@@ -131,12 +132,11 @@ def _keep(
         if not fetch.wanted():
             return False
         if branch.salt != fetch.salt:
-            try:
-                agents.create(store, branch.name, branch.salt, _REASON)
-            except InvalidRequestError:  # it has branches here after all, under another model
+            if store.look_up(branch.name).recent:  # it has branches here, under another model
                 return False
-            fetch.salt = branch.salt
-        if not store.save(Save(branch, shelf.model, batches, last=False, reason=_REASON)):
+            fetch.salt = fetch.agent_salt = branch.salt
+        save = Save(branch, shelf.model, batches, False, _REASON, fetch.agent_salt)
+        if not store.save(save):
             fetch.problem = "disk_budget cannot hold what the shared tier has."
             return False
     fetch.keys.update(rows)

@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kvmem_core.cache.branch import Branch, Name
+from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import part_of
+from kvmem_core.cache.naming import Name
+from kvmem_core.errors import DamageError, NewerFormatError
 from kvmem_core.store import manifest
-from kvmem_core.store.database import NewerFormatError
-from kvmem_core.store.files import FORMAT_VERSION, NAME, DamageError
 from kvmem_core.store.manifest import real, require, whole
 from kvmem_core.store.models import ModelRecord
+from kvmem_core.store.page_file import NAME, VERSION
 
 MAX_BYTES = 256 << 20
 MAX_BRANCHES = 4  # an entry is written whole at each turn, and format 1 allows no more
@@ -58,7 +59,7 @@ def retag(branch: Branch, tag: str) -> tuple[Branch, dict[bytes, bytes]]:
     return new, origins
 
 
-def seal(value: Any, version: int = FORMAT_VERSION) -> bytes:
+def seal(value: Any, version: int = VERSION) -> bytes:
     """Every format keeps the first line and the checksum, which tell a newer one from damage."""
     data = b"kvmem-shared %d\n" % version + zlib.compress(json.dumps(value).encode(), 1)
     return data + xxhash.xxh3_128_digest(data)
@@ -68,8 +69,8 @@ def unseal(data: bytes | memoryview) -> Any:
     body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
     if xxhash.xxh3_128_digest(body) != checksum or not (line := _FIRST_LINE.match(body)):
         raise DamageError("it fails its checksum")
-    if (version := int(line[1])) > FORMAT_VERSION:
-        raise NewerFormatError(f"it has format {version}, and this kvmem reads {FORMAT_VERSION}")
+    if (version := int(line[1])) > VERSION:
+        raise NewerFormatError(f"it has format {version}, and this kvmem reads {VERSION}")
     try:
         return json.loads(zlib.decompressobj().decompress(body[line.end() :], MAX_BYTES))
     except (zlib.error, *manifest.MALFORMED) as error:

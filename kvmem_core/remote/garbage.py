@@ -4,11 +4,11 @@ import collections
 import math
 import re
 
+from kvmem_core.errors import DamageError, NewerFormatError
 from kvmem_core.remote import entry as entries
 from kvmem_core.remote.bucket import Bucket
 from kvmem_core.remote.layout import AGENTS, DELETED, ENTRY, deletion_time
-from kvmem_core.store.database import NewerFormatError
-from kvmem_core.store.files import NAME, DamageError
+from kvmem_core.store.page_file import NAME
 
 DAY = 86400.0
 GRACE_SECONDS = 3600.0  # a younger file may belong to an upload whose entry is still to come

@@ -13,14 +13,13 @@ import hashlib
 import json
 import time
 
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.naming import Name
+from kvmem_core.errors import DamageError, NewerFormatError
 from kvmem_core.remote import entry as entries
 from kvmem_core.remote.bucket import Bucket
 from kvmem_core.remote.entry import Entry
 from kvmem_core.remote.trouble import Trouble
 from kvmem_core.store import manifest
-from kvmem_core.store.database import NewerFormatError
-from kvmem_core.store.files import DamageError
 from kvmem_core.store.models import ModelRecord
 
 AGENTS = "agents"
@@ -34,7 +33,7 @@ def _digest(*texts: str) -> str:
 
 
 def home_of(name: Name) -> str:
-    return f"{AGENTS}/{_digest(*name)}"
+    return f"{AGENTS}/{name.digest}"
 
 
 def deletion_time(mark: memoryview | None) -> float:

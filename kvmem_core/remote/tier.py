@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from kvmem_core.cache.branch import Name
-from kvmem_core.errors import StorageError
+from kvmem_core.cache.naming import Name, text_hash
+from kvmem_core.errors import NewerFormatError, StorageError
 from kvmem_core.remote import garbage, layout
 from kvmem_core.remote.bucket import Bucket
 from kvmem_core.remote.connect import RefusedError, RemoteError
@@ -20,11 +20,9 @@ from kvmem_core.remote.entry import seal
 from kvmem_core.remote.layout import Shelf
 from kvmem_core.remote.trouble import Trouble
 from kvmem_core.remote.upload import upload
-from kvmem_core.store import catalog, models
-from kvmem_core.store.database import NewerFormatError
-from kvmem_core.store.outbox import Note, Outbox
-from kvmem_core.store.store import Store
-from kvmem_core.store.threads import Background
+from kvmem_core.store.models import ModelRecord
+from kvmem_core.store.store import Store, Upload
+from kvmem_core.threads import Background
 
 FLUSH_SECONDS = 120.0
 _LONGEST_PAUSE_SECONDS = 10.0  # between tries in an outage
@@ -48,36 +46,37 @@ class SharedTier:
         except RemoteError as error:
             self.trouble.reachable = False
             self.trouble.outage(error)
-        self._outbox = store.outbox = Outbox(url)
+        self._changed = threading.Event()
+        store.upload_to = text_hash(url)[:16]
+        store.on_saved = self._changed.set
         self._flushes: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
-        self._uploads: dict[Name, Future[None]] = {}
+        self._uploads: dict[str, Future[None]] = {}  # by the digest of a name
         self._uploaders = Background("kvmem-upload", _UPLOADS)
         self._thread = threading.Thread(target=self._serve, name="kvmem-outbox", daemon=True)
 
     def start(self) -> None:
         """Upload from now on, beginning with what an earlier process left."""
-        self._outbox.changed.set()
+        self._changed.set()
         self._thread.start()
 
     def pending(self) -> int:
-        with self._store.database.reading() as sql:
-            return sum(note.name is not None for note in self._outbox.notes(sql))
+        return len(self._store.pending_uploads())
 
     def flush(self, give_up: Callable[[], bool] = lambda: False) -> None:
         """Wait for one try at everything that has been saved, even in an outage."""
         done, deadline = threading.Event(), time.monotonic() + FLUSH_SECONDS
         self._flushes.put(done)
-        self._outbox.changed.set()
+        self._changed.set()
         while not (self.bucket.closed or give_up() or time.monotonic() > deadline):
             if done.wait(0.1):
                 return
 
     def close(self) -> None:
         self.bucket.close()
-        self._outbox.changed.set()
+        self._changed.set()
         self._uploaders.close(wait=False)
 
-    def fetch(self, name: Name, model: models.ModelRecord, fetch: Fetch) -> None:
+    def fetch(self, name: Name, model: ModelRecord, fetch: Fetch) -> None:
         """Never raises: what it does not bring is recomputed."""
         started = time.monotonic()
         try:
@@ -90,7 +89,7 @@ class SharedTier:
         except RemoteError as error:
             if not self.bucket.closed:
                 self.trouble.fetch_failed(error, time.monotonic() - started)
-                self._outbox.changed.set()
+                self._changed.set()
         except StorageError:  # the saver reports the disk's trouble
             fetch.problem = "The disk did not take what the shared tier has."
             return
@@ -106,7 +105,7 @@ class SharedTier:
         try:
             if not (known or self.holds(name)):
                 return False
-            sending = self._uploads.get(name)
+            sending = self._uploads.get(name.digest)
             if sending and sending.running():  # or its files would arrive after we return
                 wait([sending], FLUSH_SECONDS)
             layout.erase(self.bucket, name)
@@ -133,15 +132,15 @@ class SharedTier:
     def _serve(self) -> None:
         pause, failing_since = None, None
         while not self.bucket.closed:
-            self._outbox.changed.wait(pause)
-            self._outbox.changed.clear()
+            self._changed.wait(pause)
+            self._changed.clear()
             flushes = [self._flushes.get() for _ in range(self._flushes.qsize())]
             try:
                 if not self.trouble.reachable:
                     self._probe()
                 self._upload_all()
                 pause = failing_since = None
-            except Exception as error:  # noqa: BLE001  the notes stay, for the next try
+            except Exception as error:  # noqa: BLE001  the uploads stay pending, for the next try
                 failing_since = failing_since or time.monotonic()
                 pause = min(_LONGEST_PAUSE_SECONDS, 0.25 + (time.monotonic() - failing_since) / 4)
                 if not self.bucket.closed:
@@ -157,13 +156,10 @@ class SharedTier:
     def _upload_all(self) -> None:
         by_agent = collections.defaultdict(list)
         if not self.bucket.closed:
-            with self._store.database.reading() as sql:
-                for note in self._outbox.notes(sql):
-                    by_agent[note.name].append(note)
-        if stale := by_agent.pop(None, None):
-            self._done(stale)
+            for pending in self._store.pending_uploads():
+                by_agent[pending.agent].append(pending)
         # In any order, so that an agent whose upload always fails cannot hold up the others.
-        agents = random.sample([name for name in by_agent if name], len(by_agent))
+        agents = random.sample(list(by_agent), len(by_agent))
         errors: list[Exception] = []
         self._uploads = {
             name: self._uploaders.run(functools.partial(self._upload, by_agent[name], errors))
@@ -176,31 +172,22 @@ class SharedTier:
         if errors:
             raise errors[0]
 
-    def _upload(self, notes: list[Note], errors: list[Exception]) -> None:
+    def _upload(self, uploads: list[Upload], errors: list[Exception]) -> None:
         """One agent's branches, in turn, since they share an entry."""
         try:
-            for note in notes:
+            for pending in uploads:
                 if errors or self.bucket.closed:
                     return
                 with contextlib.suppress(NewerFormatError):
-                    while not self._try_upload(note):
+                    while not self._try_upload(pending):
                         pass
-                self._done([note])
+                self._store.finish_upload(pending)
         except Exception as error:  # noqa: BLE001  raised again by `_upload_all`
             errors.append(error)
 
-    def _try_upload(self, note: Note) -> bool:
-        assert note.name
-        with self._store.database.reading() as sql:
-            record = catalog.read_agent(sql, note.name)
-            if not record or catalog.last_use(sql, note.branch) is None:
-                return True
-            branch = self._store.read_branch(sql, note.branch)
-            if not branch or not (model := models.read(sql, branch.tag)):
-                return True
-        shelf = Shelf(self.bucket, self.trouble, note.name, model)
-        return upload(self._store, shelf, branch, record.salt)
-
-    def _done(self, notes: list[Note]) -> None:
-        with self._store.changing() as sql:
-            self._outbox.remove(sql, notes)
+    def _try_upload(self, pending: Upload) -> bool:
+        stored = self._store.branch(pending.agent, pending.id)
+        if not stored or not (model := self._store.model(stored.branch.tag)):
+            return True
+        shelf = Shelf(self.bucket, self.trouble, stored.branch.name, model)
+        return upload(self._store, shelf, stored.branch, stored.agent_salt)

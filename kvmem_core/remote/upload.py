@@ -1,18 +1,17 @@
 """Sending a saved branch to the shared tier: the pages that its entry lacks, then the entry."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from kvmem_core.cache.branch import Branch, continued
 from kvmem_core.cache.keys import common_length, is_page, part_of
-from kvmem_core.cache.storage import Rows
 from kvmem_core.remote import entry as entries
 from kvmem_core.remote import layout
 from kvmem_core.remote.entry import MAX_BRANCHES, Entry
 from kvmem_core.remote.layout import Shelf
-from kvmem_core.store import catalog, files
+from kvmem_core.store import page_file
 from kvmem_core.store.store import Store
 
 FILE_BYTES = 4 << 20
@@ -31,8 +30,7 @@ def upload(store: Store, shelf: Shelf, local: Branch, salt: str) -> bool:
     kept = [b for b in entry.branches if b not in continued(entry.branches, branch.tokens)]
     kept.append(branch)
     entry.branches, entry.salt = _within_limit(kept), salt
-    with store.database.reading() as sql:
-        exists = catalog.read_agent(sql, local.name) is not None
+    exists = store.branch(local.name.digest, local.id) is not None
     if exists:
         shelf.bucket.put([(shelf.path(layout.ENTRY), entries.encode(entry))])
     if shelf.deleted_at() != deleted_at:
@@ -66,32 +64,21 @@ def _new_files(
 ) -> Iterator[tuple[str, bytes]]:
     """Packs the pages afresh, and adds them to `entry`. How the disk has them plays no part."""
     new = sorted(branch.entries.keys() - entry.files.keys(), key=branch.entries.__getitem__)
-    places = store.locate([origins[key] for key in new])
+    sizes = store.pages.sizes([origins[key] for key in new])
     kinds = collections.defaultdict(list)
     for key in new:
-        if place := places.get(origins[key]):
+        if size := sizes.get(origins[key]):
             end = branch.entries[key]
-            kinds[0 if is_page(key, end) else end, part_of(key), place.size].append(key)
+            kinds[0 if is_page(key, end) else end, part_of(key), size].append(key)
     # Partial pages and states go first, since the next turn drops them from the disk.
     for (_, _, size), keys in sorted(kinds.items(), reverse=True):
         step = max(1, FILE_BYTES // size)
         for start in range(0, len(keys), step):
-            found = _read(store, [origins[key] for key in keys[start : start + step]])
-            if some := [key for key in keys[start : start + step] if origins[key] in found]:
+            wanted = keys[start : start + step]
+            found = {origins[key]: np.empty(size, np.uint8) for key in wanted}
+            missing, _ = store.pages.read(found)
+            if some := [key for key in wanted if origins[key] not in missing]:
                 rows = np.stack([found[origins[key]] for key in some])
-                name, header = files.frame_rows(some, rows)
+                name, header = page_file.frame_rows(some, rows)
                 entry.files |= dict.fromkeys(some, (name, len(header) + rows.nbytes))
                 yield shelf.path(name), b"".join([header, rows.data])
-
-
-def _read(store: Store, keys: Sequence[bytes]) -> dict[bytes, Rows]:
-    """Those that the disk still has. Compaction may move them between a look-up and a read."""
-    found: dict[bytes, Rows] = {}
-    for _ in range(3):
-        wanted = collections.defaultdict(list)
-        for key, place in store.locate([key for key in keys if key not in found]).items():
-            wanted[place.file].append((place.row, key))
-        for name, some in wanted.items():
-            if (rows := store.read(name, some)) is not None:
-                found.update(zip((key for _, key in some), rows, strict=True))
-    return found

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvmem_core.cache.naming import Name
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import UnknownAgentError
 from kvmem_core.types import AgentInfo
@@ -23,7 +22,8 @@ class AllAgents:
 
     def list(self, *, namespace: str | None, id: str | None = None) -> builtins.list[AgentInfo]:
         """List each agent once, most recently used first. None matches every namespace."""
-        infos = [info for engine in self._engines for info in _list(engine, namespace, id)]
+        each = [engine.agents.find(id, namespace=namespace) for engine in self._engines]
+        infos = [info for listed in each for info in listed]
         infos.sort(key=lambda info: (-info.last_used, -info.memory_bytes, info.tier == "cold"))
         found: dict[tuple[str, str], AgentInfo] = {}
         for info in infos:
@@ -76,7 +76,7 @@ class AllAgents:
         """Save an agent's turns on the other engines. None saves every agent's."""
         for engine in self._engines:
             if engine is not self._chosen:
-                engine.agents._save(Name(namespace, id) if id else None)  # noqa: SLF001
+                engine.agents.save(id, namespace=namespace)
 
     def _on_every_engine(self, action: str, id: str, namespace: str) -> None:
         """Each engine's memory may hold the agent. It is unknown only if none knows it."""
@@ -88,7 +88,3 @@ class AllAgents:
                 unknown.append(error)
         if len(unknown) == len(self._engines):
             raise unknown[0]
-
-
-def _list(engine: Engine, namespace: str | None, id: str | None) -> builtins.list[AgentInfo]:
-    return engine.agents._list(namespace, id)  # noqa: SLF001

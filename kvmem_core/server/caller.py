@@ -37,6 +37,7 @@ class Stream(NamedTuple):
     """A request that has been submitted. Closing `chunks` cancels it."""
 
     prompt_tokens: int
+    agent: str
     chunks: AsyncGenerator[Chunk, None]
 
 
@@ -150,7 +151,7 @@ class Caller:
                             self._finished(options, chunk.reply)
                         yield chunk
 
-        return Stream(handle.prompt_tokens, recorded())
+        return Stream(handle.prompt_tokens, handle.agent, recorded())
 
     def visible_agents(self) -> list[AgentInfo]:
         return self.agents.list(namespace=self.tied)

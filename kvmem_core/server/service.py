@@ -27,6 +27,7 @@ class Service:
         self.token_files = TokenFiles(access.token)
         # None sees everything. A namespace has a view of its own only if a key is tied to it.
         self.activity = {view: Activity() for view in (None, *access.namespaces)}
+        self.streaming_responses: dict[str, Any] = {}  # by id, since a client may delete one
         # Flushes and exports can take every shared thread, and must not hold up a scrape.
         self.status_threads = anyio.CapacityLimiter(_STATUS_THREADS)
         self._watchers: dict[object, set[AgentName]] = {}

@@ -1,1 +1,1 @@
-"""Where it is stored: page files, the catalog, and the agents that own them."""
+"""The cache folder, behind `Store`. docs/internals/storage.md gives its format."""

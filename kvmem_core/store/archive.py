@@ -1,5 +1,7 @@
 """An agent as one safetensors file, to export and import. See docs/internals/storage.md."""
 
+import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -12,22 +14,17 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kvmem_core.cache.branch import Branch, Name
+from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import Chain, is_page, key_of, part_of, root_id
+from kvmem_core.cache.naming import Name
+from kvmem_core.cache.storage import Rows
 from kvmem_core.config import format_size
-from kvmem_core.errors import InvalidRequestError, StorageError
+from kvmem_core.errors import DamageError, InvalidRequestError, StorageError
 from kvmem_core.options import check_name
-from kvmem_core.store import agents, disk, files, models
-from kvmem_core.store.folder import Batch
-from kvmem_core.store.manifest import (
-    MALFORMED,
-    describe,
-    read_description,
-    read_model,
-    require,
-    whole,
-)
-from kvmem_core.store.store import Save, Store
+from kvmem_core.store import disk, manifest, models, page_file
+from kvmem_core.store.manifest import require, whole
+from kvmem_core.store.pages import Batch
+from kvmem_core.store.store import Save, Store, unknown
 
 FORMAT = "kvmem-agent"
 _CHECKSUM_BYTES = 16
@@ -36,43 +33,40 @@ _PIECE_BYTES = 64 << 20
 
 def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None:
     """Write the agent's branches under one model: `tag`, else the one that it used last."""
-    if not store.folder:
+    if not store.path:
         raise StorageError("an export is made from the pages on disk, and there are none")
     with store.exclusive():  # so that no compaction moves the rows meanwhile
-        everything = agents.branches(store, name)
+        if not (everything := store.branches(name)):
+            raise unknown(name)
         if not any(branch.tag == tag for branch in everything):
             tag = everything[-1].tag
         branches = [branch for branch in everything if branch.tag == tag]
-        with store.database.reading() as sql:
-            model = models.read(sql, branches[0].tag)
-        if not model:
-            raise StorageError(f"the catalog has lost the model of agent {name.agent!r}")
-        places = store.locate(list({key for branch in branches for key in branch.entries}))
+        if not (model := store.model(branches[0].tag)):
+            raise StorageError(f"the folder has lost the model of agent {name.agent!r}")
+        sizes = store.pages.sizes([key for branch in branches for key in branch.entries])
         tensors: dict[int, list[bytes]] = {}  # row size -> keys
         rows = {}
-        for key, place in sorted(places.items(), key=lambda item: item[1]):
-            keys = tensors.setdefault(place.size, [])
-            rows[key] = (f"rows.{place.size}", len(keys))
+        for key, size in sizes.items():
+            keys = tensors.setdefault(size, [])
+            rows[key] = (f"rows.{size}", len(keys))
             keys.append(key)
-        manifest = {
+        contents = {
             "agent": name.agent,
             "model": vars(model),
             "branches": [_describe(branch, rows) for branch in branches],
         }
-        header = files.encode_header(
+        header = page_file.encode_header(
             {f"tokens.{n}": ("I32", b.tokens.shape) for n, b in enumerate(branches)}
             | {f"rows.{size}": ("U8", (len(keys), size)) for size, keys in tensors.items()}
             | {"checksum": ("U8", (_CHECKSUM_BYTES,))},
-            {"format": FORMAT, "manifest": json.dumps(manifest)},
+            {"format": FORMAT, "manifest": json.dumps(contents)},
         )
 
         def body() -> Iterator[Any]:
             yield header
             yield from (branch.tokens for branch in branches)
-            for key in (key for keys in tensors.values() for key in keys):
-                if (row := store.read(places[key].file, [(places[key].row, key)])) is None:
-                    raise StorageError(f"agent {name.agent!r} has a damaged page; rebuild it first")
-                yield row
+            for size, keys in tensors.items():
+                yield from _stored_rows(store, name, keys, size)
 
         try:
             disk.write_whole(path, _with_checksum(body()))
@@ -81,8 +75,19 @@ def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None
             raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
 
+def _stored_rows(store: Store, name: Name, keys: list[bytes], size: int) -> Iterator[Rows]:
+    step = max(1, _PIECE_BYTES // size)
+    for start in range(0, len(keys), step):
+        some = keys[start : start + step]
+        rows = np.empty((len(some), size), np.uint8)
+        missing, _ = store.pages.read(dict(zip(some, rows, strict=True)))
+        if missing:
+            raise StorageError(f"agent {name.agent!r} has a damaged page; rebuild it first")
+        yield rows
+
+
 def _describe(branch: Branch, rows: dict[bytes, tuple[str, int]]) -> dict[str, Any]:
-    return describe(branch) | {
+    return manifest.describe(branch) | {
         "entries": [
             [part_of(key), end, *rows[key]] for key, end in branch.entries.items() if key in rows
         ],
@@ -105,16 +110,14 @@ def import_(
     expected: models.ModelRecord | None = None,
 ) -> Name:
     """Check the whole file, and then add its agent. Any failure leaves no agent behind."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    try:
+    with contextlib.ExitStack() as stack:
         try:
-            archive = _Archive(descriptor)
-        except (files.DamageError, OSError) as error:
+            archive = _Archive(stack.enter_context(open(path, "rb")).fileno())
+        except OSError as error:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from error
+        except DamageError as error:
             raise StorageError(f"{path} is damaged or not an exported agent: {error}") from error
-        except MALFORMED as error:
+        except manifest.MALFORMED as error:
             raise StorageError(f"{path} is not an exported agent: its header is wrong") from error
         if expected and not expected.agrees_with(archive.model):
             raise InvalidRequestError(
@@ -125,29 +128,22 @@ def import_(
         name = Name(namespace, agent or archive.agent)
         _add(store, archive, name)
         return name
-    finally:
-        os.close(descriptor)
 
 
 def _add(store: Store, archive: "_Archive", name: Name) -> None:
     too_large = f"the disk budget cannot hold the import's {format_size(archive.size)}"
-    if not store.folder or archive.size > store.budget:
+    if not store.path or archive.size > store.budget.size:
         raise StorageError(too_large)
-    with store.exclusive():
-        with store.database.reading() as sql:
-            tag = models.find_tag(sql, archive.model)
-        # Nothing proves that the pages follow from the tokens, so they serve this agent alone.
-        salt = secrets.token_hex(16)
-        agents.create(store, name, salt, "Imported.")
-        try:
-            for branch, batches in archive.branches(name, tag, salt):
-                for batch in batches:
-                    if not store.save(Save(branch, archive.model, [batch], False, "Imported.")):
-                        raise StorageError(too_large)
-                store.save(Save(branch, archive.model, reason="Imported."))
-        except BaseException:
-            agents.delete(store, name)
-            raise
+    tag = store.find_tag(archive.model)
+    # Nothing proves that the pages follow from the tokens, so they serve this agent alone.
+    salt = secrets.token_hex(16)
+    with store.creating(name):
+        for branch, batches in archive.branches(name, tag, salt):
+            save = Save(branch, archive.model, reason="Imported.", agent_salt=salt)
+            for batch in batches:
+                if not store.save(dataclasses.replace(save, batches=[batch], last=False)):
+                    raise StorageError(too_large)
+            store.save(save)
 
 
 class _Archive:
@@ -156,18 +152,21 @@ class _Archive:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self.size = os.fstat(descriptor).st_size
-        header = files.read_header(descriptor)
+        header = page_file.read_header_bytes(descriptor)
         self._start = len(header)
+        # Parsing takes memory for each value. A real export has far more data than values.
+        values = sum(map(header.count, (b",", b"[", b"{")))
+        require(values <= 1_000_000 + (self.size - self._start) // 16)
         self._tensors = json.loads(header[8:])
         metadata = self._tensors.pop("__metadata__")
         require(metadata["format"] == FORMAT)
-        if int(metadata["version"]) != files.FORMAT_VERSION:
+        if int(metadata["version"]) != page_file.VERSION:
             raise StorageError(f"the export has format {metadata['version']!r}; upgrade kvmem")
         self._verify()
-        manifest = json.loads(metadata["manifest"])
-        self.agent = check_name("agent", manifest["agent"])
-        self.model = read_model(manifest["model"])
-        self._branches = manifest["branches"]
+        contents = json.loads(metadata["manifest"])
+        self.agent = check_name("agent", contents["agent"])
+        self.model = manifest.read_model(contents["model"])
+        self._branches = contents["branches"]
         require(isinstance(self._branches, list) and self._branches)
         for number, branch in enumerate(self._branches):
             self._check(branch, len(self._tokens(number)))
@@ -177,7 +176,7 @@ class _Archive:
         for offset in range(0, end, _PIECE_BYTES):
             checksum.update(os.pread(self._descriptor, min(_PIECE_BYTES, end - offset), offset))
         if checksum.digest() != os.pread(self._descriptor, _CHECKSUM_BYTES, end):
-            raise files.DamageError("it fails its checksum")
+            raise DamageError("it fails its checksum")
 
     def _extent(self, tensor: str, item_bytes: int) -> tuple[int, list[int]]:
         shape = [whole(n, 1, self.size) for n in self._tensors[tensor]["shape"]]
@@ -190,7 +189,7 @@ class _Archive:
         return np.frombuffer(os.pread(self._descriptor, 4 * length, offset), "<i4")
 
     def _check(self, branch: dict[str, Any], length: int) -> None:
-        read_description(branch, length)
+        manifest.read_description(branch, length)
         for part, end, tensor, row in branch["entries"]:
             _, (count, _) = self._extent(tensor, 1)
             for value, low, high in [(part, 0, 255), (end, 1, length), (row, 0, count - 1)]:
@@ -201,7 +200,7 @@ class _Archive:
         seen: set[bytes] = set()
         for number, stored in enumerate(self._branches):
             tokens = self._tokens(number)
-            description = read_description(stored, len(tokens))
+            description = manifest.read_description(stored, len(tokens))
             chain = Chain(root_id(tag, name.namespace, salt), tokens, description["fences"])
             entries = {}
             groups: dict[tuple[str, int, int], list[tuple[bytes, int]]] = {}

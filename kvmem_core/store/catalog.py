@@ -1,122 +1,211 @@
-"""The catalog's records of agents and their branches. Each function runs in a transaction."""
+"""The catalog's index of branches and agents. Each function runs in a transaction.
 
-import json
-import secrets
+A turn costs the same however many branches its agent has. `agent` is the digest of a name.
+"""
+
+import bisect
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
+from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
-from kvmem_core.cache.branch import Branch, Name
-from kvmem_core.cache.keys import Entries, Fence
-from kvmem_core.store import index
-from kvmem_core.store.files import DamageError
-from kvmem_core.types import AgentInfo
+from kvmem_core.cache.branch import MATCHING
+from kvmem_core.cache.naming import text_hash
+from kvmem_core.store import placement
+from kvmem_core.store.journal import StoredBranch
 
-_TOKENS_A_PIECE = 512
-_REMEMBERED_EVICTIONS = 1000
-_REMEMBERED_ERASURE_SECONDS = 86400
-
-_OF_AGENT = "namespace = ? AND agent = ?"
+_TOMBSTONE_NANOSECONDS = 86400 * 10**9
 
 
-@dataclass(frozen=True)
-class AgentRecord:
-    salt: str  # set by an import, and inherited by forks; overrides `share_prefixes`
+class Version(NamedTuple):
+    id: str
+    tag: str
+    last_used: float
+    agent_salt: str
+
+
+class Summary(NamedTuple):
+    """An agent's latest branch, and the totals of all its branches."""
+
+    agent: str
+    id: str
+    tag: str
+    reason: str
+    last_used: float
+    tokens: int
+    branches: int
+    page_bytes: float
     pinned: bool
 
 
-def read_agent(sql: Connection, name: Name) -> AgentRecord | None:
-    row = sql.execute(f"SELECT salt, pinned FROM agents WHERE {_OF_AGENT}", name).fetchone()
-    return AgentRecord(str(row[0]), bool(row[1])) if row else None
+class Upload(NamedTuple):
+    agent: str
+    id: str
+    last_used: float
 
 
-def erasure(sql: Connection, name: Name) -> str:
-    """Return a value that changes each time the agent is erased, and is empty if it never was."""
-    row = sql.execute(
-        "SELECT value FROM memos WHERE key = ?", (f"erased/{name.digest}",)
-    ).fetchone()
-    return str(row[0]) if row else ""
+def _versions(sql: Connection, source: str, *values: object) -> list[Version]:
+    rows = sql.execute(f"SELECT id, tag, last_used, agent_salt FROM {source}", values)
+    return [Version(id, tag, float(last_used), salt + "") for id, tag, last_used, salt in rows]
 
 
-def erased_since(sql: Connection, name: Name, known: str | None) -> bool:
-    """Whether the agent was erased after `erasure` gave `known`. None means that it never ran."""
-    return known is not None and erasure(sql, name) not in ("", known)
+def version(sql: Connection, id: str) -> Version | None:
+    return next(iter(_versions(sql, "branches WHERE id = ?", id)), None)
 
 
-def mark_erased(sql: Connection, name: Name) -> bool:
-    """Void the turns that any engine still holds, and drop the agent's records.
-
-    Returns whether it had any records.
-    """
-    mark = (f"erased/{name.digest}", f"{time.time():.0f} {secrets.token_hex(4)}")
-    sql.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", mark)
-    sql.execute("DELETE FROM evicted WHERE owner = ?", (name.digest,))
-    return sql.execute(f"DELETE FROM records WHERE {_OF_AGENT}", name).rowcount > 0
+def recent(sql: Connection, agent: str, count: int = -1) -> list[Version]:
+    """Return the agent's latest branches, under any model, newest first. -1 returns all."""
+    return _versions(sql, "branches WHERE agent = ? ORDER BY last_used DESC LIMIT ?", agent, count)
 
 
-def forget_erasures(sql: Connection) -> None:
-    before = time.time() - _REMEMBERED_ERASURE_SECONDS
-    sql.execute("DELETE FROM memos WHERE key GLOB 'erased/*' AND value + 0 < ?", (before,))
+def matching(sql: Connection, agent: str, digests: Sequence[int]) -> list[Version]:
+    """Return a few of the branches that share the most leading messages with a prompt."""
+
+    def sharing(digest: int) -> list[Version]:
+        source = "digests CROSS JOIN branches ON number = branch WHERE digest = ? AND agent = ?"
+        return _versions(sql, f"{source} ORDER BY branch DESC LIMIT ?", digest, agent, MATCHING)
+
+    depth = bisect.bisect_left(digests, True, key=lambda digest: not sharing(digest))
+    return sharing(digests[depth - 1]) if depth else []
 
 
-def touch_agent(sql: Connection, name: Name, last_used: float, reason: str, salt: str = "") -> None:
-    sql.execute(
-        "INSERT INTO agents VALUES (?, ?, ?, 0, ?, ?) ON CONFLICT DO UPDATE "
-        "SET reason = excluded.reason, last_used = max(last_used, excluded.last_used)",
-        (*name, salt, reason, last_used),
-    )
-
-
-def set_pinned(sql: Connection, name: Name, pinned: bool) -> None:
-    sql.execute(f"UPDATE agents SET pinned = ? WHERE {_OF_AGENT}", (pinned, *name))
-
-
-def delete_agent(sql: Connection, name: Name) -> list[bytes]:
-    """Delete an agent. Like every deletion here, returns the keys that lost a reference."""
-    ids = [row[0] for row in sql.execute(f"SELECT id FROM branches WHERE {_OF_AGENT}", name)]
-    sql.execute(f"DELETE FROM agents WHERE {_OF_AGENT}", name)
-    return delete_branches(sql, ids)
-
-
-def list_agents(sql: Connection, namespace: str | None, agent: str | None) -> list[AgentInfo]:
-    """Return the agents that have a branch, newest first. None matches everything."""
-    filters = {"namespace": namespace, "agent": agent}
+def summaries(sql: Connection, namespace: str | None, agent: str | None) -> list[Summary]:
+    """Describe the agents that have a branch, newest first. None matches everything."""
+    filters = {"namespace": namespace and _namespace_digest(namespace), "agent": agent}
     where = " AND ".join(f"{column} = :{column}" for column, value in filters.items() if value)
-    own = "branches b WHERE b.namespace = a.namespace AND b.agent = a.agent"
+    # SQLite takes the plain columns from the row that has the maximum.
+    latest = "SELECT agent, id, tag, reason, max(last_used) AS used, count(*) AS count"
+    own = "branches b WHERE b.agent = a.agent"
     rows = sql.execute(
-        f"""SELECT agent, namespace, last_used, pinned, reason,
-            (SELECT max(length) FROM {own}), (SELECT count(*) FROM {own}),
-            (SELECT name FROM models WHERE tag = (SELECT tag FROM {own} ORDER BY b.last_used DESC)),
+        f"""SELECT agent, id, tag, reason, used, (SELECT max(length) FROM {own}), count,
             (SELECT total(row_bytes) FROM pages JOIN files ON files.number = file WHERE key IN
-                (SELECT key FROM refs WHERE branch IN (SELECT b.number FROM {own})))
-        FROM agents a WHERE {where or 1} ORDER BY last_used DESC""",
+                (SELECT key FROM refs WHERE branch IN (SELECT b.number FROM {own}))),
+            agent IN pins
+        FROM ({latest} FROM branches WHERE {where or 1} GROUP BY agent) a
+        WHERE used > 0 ORDER BY used DESC""",
         filters,
     )
-    return [
-        AgentInfo(id, space, "cold", tokens, int(size), used, 0, count, bool(pin), model or "", why)
-        for id, space, used, pin, why, tokens, count, model, size in rows
-        if count
-    ]
+    return list(map(Summary._make, rows))
 
 
-def _pieces(branch: Branch) -> dict[tuple[str, int], bytes]:
-    """Cut a branch so that a turn changes few pieces: the history is not written again."""
-    head = [branch.salt, branch.stem, branch.checkpoints, branch.rendering, *branch.fences]
-    pieces = {("head", 0): json.dumps(head).encode()}
-    for number, message in enumerate(branch.messages):
-        pieces["message", number] = json.dumps(message, ensure_ascii=False).encode(errors="replace")
-    for number, start in enumerate(range(0, len(branch.tokens), _TOKENS_A_PIECE)):
-        tokens = branch.tokens[start : start + _TOKENS_A_PIECE]
-        pieces["tokens", number] = tokens.astype("<i4").tobytes()
-    return pieces
+def put_branch(sql: Connection, stored: StoredBranch, size: int) -> list[bytes]:
+    """Index a branch whose file has this size. Returns the keys that lost a reference."""
+    branch = stored.branch
+    owner = (branch.name.digest, _namespace_digest(branch.name.namespace))
+    state = (len(branch.tokens), branch.last_used, branch.resumed, stored.reason, stored.upload)
+    sql.execute(
+        """INSERT INTO branches VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
+        ON CONFLICT (id) DO UPDATE SET agent_salt = ?5, length = ?6, last_used = ?7,
+            resumed = ?8, reason = ?9, upload = coalesce(?10, upload), size = ?11""",
+        (branch.id, *owner, branch.tag, stored.agent_salt, *state, size),
+    )
+    number = _number(sql, branch.id)
+    old = dict(sql.execute("SELECT depth, digest FROM digests WHERE branch = ?", (number,)))
+    new = [(number, *pair) for pair in enumerate(branch.digests) if old.get(pair[0]) != pair[1]]
+    sql.executemany("INSERT OR REPLACE INTO digests VALUES (?, ?, ?)", new)
+    depth = len(branch.digests)
+    sql.execute("DELETE FROM digests WHERE branch = ? AND depth >= ?", (number, depth))
+    held = {key for (key,) in sql.execute("SELECT key FROM refs WHERE branch = ?", (number,))}
+    add_refs(sql, branch.id, branch.entries.keys() - held)
+    dropped = list(held - branch.entries.keys())
+    sql.executemany("DELETE FROM refs WHERE branch = ? AND key = ?", [(number, k) for k in dropped])
+    return dropped
 
 
-def _checksum(pieces: Iterable[bytes]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(pieces))
+def add_refs(sql: Connection, id: str, keys: Iterable[bytes]) -> None:
+    number = _number(sql, id)
+    sql.executemany("INSERT OR IGNORE INTO refs VALUES (?, ?)", ((number, key) for key in keys))
+
+
+def drop_branch(sql: Connection, id: str) -> list[bytes]:
+    """Forget a branch. Returns the keys that lost a reference."""
+    number = _number(sql, id)
+    sql.execute("DELETE FROM branches WHERE number = ?", (number,))
+    sql.execute("DELETE FROM digests WHERE branch = ?", (number,))
+    rows = sql.execute("DELETE FROM refs WHERE branch = ? RETURNING key", (number,))
+    return [key for (key,) in rows]
+
+
+def drop_agent(sql: Connection, agent: str) -> None:
+    for branch in recent(sql, agent):
+        placement.drop_unreferenced(sql, drop_branch(sql, branch.id), agent)
+    for table in ("responses", "pins", "evicted"):
+        sql.execute(f"DELETE FROM {table} WHERE agent = ?", (agent,))
+
+
+def has_agent(sql: Connection, agent: str, tables: Sequence[str]) -> bool:
+    """Whether the agent has a row in any of these tables."""
+    queries = (f"SELECT 1 FROM {table} WHERE agent = ? LIMIT 1" for table in tables)
+    return any(sql.execute(query, (agent,)).fetchone() for query in queries)
+
+
+def set_pinned(sql: Connection, agent: str, pinned: bool) -> None:
+    change = "REPLACE INTO pins VALUES (?)" if pinned else "DELETE FROM pins WHERE agent = ?"
+    sql.execute(change, (agent,))
+
+
+def last_used_tag(sql: Connection, tags: Sequence[str]) -> str:
+    query = "SELECT coalesce(max(last_used), 0) FROM branches WHERE tag = ?"
+    return max(tags, key=lambda tag: sql.execute(query, (tag,)).fetchone()[0])
+
+
+def pending_uploads(sql: Connection, target: str | None) -> list[Upload]:
+    rows = sql.execute("SELECT agent, id, last_used FROM branches WHERE upload = ?", (target,))
+    return sorted(map(Upload._make, rows), key=lambda upload: upload.last_used)
+
+
+def finish_upload(sql: Connection, upload: Upload) -> None:
+    """A turn that was saved meanwhile still has to go."""
+    query = "UPDATE branches SET upload = NULL WHERE id = ? AND last_used = ?"
+    sql.execute(query, (upload.id, upload.last_used))
+
+
+def read_memo(sql: Connection, key: str) -> str | None:
+    for (stored,) in sql.execute("SELECT value FROM memos WHERE key = ?", (key,)).fetchall():
+        value = str(stored).partition(" ")[2]
+        if stored == _with_checksum(value):
+            return value
+    return None
+
+
+def write_memo(sql: Connection, key: str, value: str) -> None:
+    sql.execute("REPLACE INTO memos VALUES (?, ?)", (key, _with_checksum(value)))
+
+
+def clear(sql: Connection) -> None:
+    """Forget all that can be derived from the files."""
+    for table in ("branches", "digests", "refs", "files", "pages", "responses"):
+        sql.execute(f"DELETE FROM {table}")
+
+
+def evicted_among(sql: Connection, digests: Sequence[int]) -> set[int]:
+    """Return those of the last 64 messages at which an evicted branch ended."""
+    some = digests[-64:]
+    query = f"SELECT digest FROM evicted WHERE digest IN ({','.join('?' * len(some))})"
+    return {digest for (digest,) in sql.execute(query, some)}
+
+
+def epoch(sql: Connection, agent: str | None = None) -> int:
+    """Return when the agent, or else any, was last erased. Work that began earlier is void."""
+    where = "WHERE agent = :agent" if agent else ""
+    query = f"SELECT coalesce(max(epoch), 0) FROM tombstones {where}"
+    return int(sql.execute(query, {"agent": agent}).fetchone()[0])
+
+
+def add_tombstone(sql: Connection, agent: str) -> None:
+    later = max(time.time_ns(), epoch(sql) + 1)  # even if the clock is set back
+    sql.execute("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", (agent, later))
+
+
+def expire_tombstones(sql: Connection) -> None:
+    before = time.time_ns() - _TOMBSTONE_NANOSECONDS
+    sql.execute("DELETE FROM tombstones WHERE epoch < ?", (before,))
+
+
+def _with_checksum(value: str) -> str:
+    return f"{xxhash.xxh3_64_hexdigest(value.encode())} {value}"
 
 
 def _number(sql: Connection, id: str) -> int | None:
@@ -124,116 +213,5 @@ def _number(sql: Connection, id: str) -> int | None:
     return row[0] if row else None
 
 
-def _entries(sql: Connection, number: int) -> Entries:
-    rows = sql.execute("SELECT key, position FROM refs WHERE branch = ?", (number,))
-    return {bytes(key): int(position) for key, position in rows}
-
-
-def last_use(sql: Connection, id: str) -> float | None:
-    """Return the time of a branch's stored turn, or None if the branch is not stored."""
-    row = sql.execute("SELECT last_used FROM branches WHERE id = ?", (id,)).fetchone()
-    return float(row[0]) if row else None
-
-
-def read_branch(sql: Connection, id: str) -> Branch:
-    """Read a branch that is stored. Raises DamageError if it has changed."""
-    number, namespace, agent, tag, last_used, checksum, unresumed = sql.execute(
-        "SELECT number, namespace, agent, tag, last_used, checksum, branch FROM branches "
-        "LEFT JOIN unresumed ON branch = number WHERE id = ?",
-        (id,),
-    ).fetchone()
-    query = (
-        "SELECT coalesce(CAST(data AS BLOB), x'') FROM pieces "
-        "WHERE branch = ? AND kind = ? ORDER BY number"
-    )
-    head, messages, tokens = (
-        [row[0] for row in sql.execute(query, (number, kind))]
-        for kind in ("head", "message", "tokens")
-    )
-    if _checksum(head + messages + tokens) != checksum or len(head) != 1:
-        raise DamageError("it fails its checksum")
-    salt, stem, checkpoints, rendering, *fences = json.loads(head[0])
-    return Branch(
-        name=Name(namespace, agent),
-        tag=tag,
-        salt=salt,
-        tokens=np.frombuffer(b"".join(tokens), "<i4"),
-        stem=stem,
-        checkpoints=tuple(checkpoints),
-        entries=_entries(sql, number),
-        messages=[json.loads(message) for message in messages],
-        rendering=rendering,
-        last_used=last_used,
-        id=id,
-        resumed=unresumed is None,
-        fences=tuple(Fence(*fence) for fence in fences),
-    )
-
-
-def reserve_branch(sql: Connection, branch: Branch) -> None:
-    """Keep a branch's new pages alive, and leave its stored version as it is."""
-    if (number := _number(sql, branch.id)) is None:
-        write_branch(sql, branch)
-    else:
-        _add_refs(sql, number, branch.entries)
-
-
-def _add_refs(sql: Connection, number: int, entries: Entries) -> None:
-    rows = ((number, key, position) for key, position in entries.items())
-    sql.executemany("INSERT OR IGNORE INTO refs VALUES (?, ?, ?)", rows)
-
-
-def write_branch(sql: Connection, branch: Branch) -> list[bytes]:
-    pieces = _pieces(branch)
-    sql.execute(
-        "INSERT INTO branches VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
-        "length = excluded.length, last_used = excluded.last_used, checksum = excluded.checksum",
-        (
-            branch.id,
-            *branch.name,
-            branch.tag,
-            len(branch.tokens),
-            branch.last_used,
-            _checksum(pieces.values()),
-        ),
-    )
-    number = _number(sql, branch.id)
-    assert number is not None
-    index.add(sql, number, branch)
-    rows = sql.execute("SELECT kind, number, data FROM pieces WHERE branch = ?", (number,))
-    old = {(kind, place): data for kind, place, data in rows}
-    sql.executemany(
-        "DELETE FROM pieces WHERE branch = ? AND kind = ? AND number = ?",
-        [(number, *place) for place in old.keys() - pieces.keys()],
-    )
-    sql.executemany(
-        "INSERT OR REPLACE INTO pieces VALUES (?, ?, ?, ?)",
-        [(number, *place, data) for place, data in pieces.items() if old.get(place) != data],
-    )
-    held = _entries(sql, number)
-    _add_refs(sql, number, {key: end for key, end in branch.entries.items() if key not in held})
-    dropped = list(held.keys() - branch.entries.keys())
-    sql.executemany("DELETE FROM refs WHERE branch = ? AND key = ?", [(number, k) for k in dropped])
-    return dropped
-
-
-def delete_branches(sql: Connection, ids: Iterable[str]) -> list[bytes]:
-    dropped: list[bytes] = []
-    for id in ids:
-        if (number := _number(sql, id)) is not None:
-            dropped += _entries(sql, number)
-            sql.execute("DELETE FROM refs WHERE branch = ?", (number,))
-            sql.execute("DELETE FROM pieces WHERE branch = ?", (number,))
-            sql.execute("DELETE FROM branches WHERE number = ?", (number,))
-    return dropped
-
-
-def forget_evicted(sql: Connection) -> None:
-    """Forget all but the latest agents with no branch left. Those explain their next miss."""
-    sql.execute(
-        """DELETE FROM agents WHERE (namespace, agent) IN (
-            SELECT namespace, agent FROM agents a WHERE NOT EXISTS
-                (SELECT 1 FROM branches b WHERE b.namespace = a.namespace AND b.agent = a.agent)
-            ORDER BY last_used DESC LIMIT -1 OFFSET ?)""",
-        (_REMEMBERED_EVICTIONS,),
-    )
+def _namespace_digest(namespace: str) -> str:
+    return text_hash(namespace)[:32]

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,7 @@ def write_whole(path: Path, pieces: Iterable[Any]) -> None:
     descriptor = open_private(temporary, os.O_EXCL)
     try:
         for piece in pieces:
-            view = memoryview(piece).cast("B")
-            while view:
-                view = view[os.write(descriptor, view) :]
+            _write(descriptor, piece)
         sync(descriptor)
         os.replace(temporary, path)
     except BaseException:
@@ -53,6 +51,31 @@ def write_whole(path: Path, pieces: Iterable[Any]) -> None:
         raise
     finally:
         os.close(descriptor)
+
+
+def write_tail(path: Path, data: bytes, offset: int) -> None:
+    """Replace the end of a file. A crash may leave a part of the new end."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+    try:
+        os.ftruncate(descriptor, offset)
+        _write(descriptor, data)
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write(descriptor: int, data: Any) -> None:
+    view = memoryview(data).cast("B")
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def size(path: Path | str) -> int:
+    """A missing file has size 0."""
+    try:
+        return os.path.getsize(path)
+    except FileNotFoundError:
+        return 0
 
 
 def read_into(descriptor: int, buffer: Any, offset: int) -> bool:
@@ -74,15 +97,16 @@ def was_interrupted(lock: Path) -> bool:
 
 
 @contextlib.contextmanager
-def write_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
+def write_lock(path: Path, unfinished: Callable[[], bool]) -> Iterator[bool]:
     """Exclude every other writer, in any process. Yields whether the last one was cut short.
 
-    The file's one byte is 1 while a writer works, and the system frees a dead writer's lock.
+    The file's one byte is 1 while a writer works, and stays so if the writer dies or is
+    `unfinished`. The system frees a dead writer's lock.
     """
     descriptor = open_private(path)
     _locks.add(descriptor)
     try:
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS * wait
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -95,9 +119,12 @@ def write_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
         with contextlib.suppress(OSError):  # a full disk must still allow deleting
             os.pwrite(descriptor, b"1", 0)
             os.fsync(descriptor)
-        yield interrupted
-        with contextlib.suppress(OSError):
-            os.pwrite(descriptor, b"0", 0)
+        try:
+            yield interrupted
+        finally:
+            if not unfinished():
+                with contextlib.suppress(OSError):
+                    os.pwrite(descriptor, b"0", 0)
     finally:
         if descriptor in _locks:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to any forked child

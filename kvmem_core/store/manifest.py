@@ -44,10 +44,13 @@ def describe(branch: Branch) -> dict[str, Any]:
 
 def read_description(stored: Any, length: int) -> dict[str, Any]:
     """Those fields of a `Branch` of this many tokens."""
-    require(isinstance(stored["messages"], list) and isinstance(stored["rendering"], dict))
+    require(isinstance(stored["messages"], list) and stored["messages"])
     for message in stored["messages"]:
         require(isinstance(message["role"], str))
         require(all(isinstance(call, dict) for call in message.get("tool_calls") or ()))
+    for index, start, end in stored["rendering"].get("moved", ()):
+        text = stored["messages"][whole(index, 0, len(stored["messages"]))]["content"]
+        require(isinstance(text, str) and whole(start, 0, whole(end, 0, len(text))) >= 0)
     return {
         "messages": stored["messages"],
         "rendering": stored["rendering"],

@@ -1,11 +1,15 @@
 """Model tags: which caches were computed by the same arithmetic."""
 
+import contextlib
 import hashlib
 import json
 from dataclasses import dataclass
-from sqlite3 import Connection
 
 import numpy as np
+
+from kvmem_core.errors import DamageError
+from kvmem_core.store.lines import seal, unseal
+from kvmem_core.store.text_files import MODELS, TextFiles
 
 # Relative. Rounding in 16 bits stays well below this; another formula lands far above it.
 PROBE_TOLERANCE = 0.05
@@ -28,21 +32,18 @@ class ModelRecord:
         return hashlib.sha256(json.dumps([self.base, self.probe]).encode()).hexdigest()[:32]
 
 
-def find_tag(sql: Connection, model: ModelRecord) -> str:
-    """Return the tag of a known model that agrees with this one, else a new tag."""
-    tags = [row[0] for row in sql.execute("SELECT tag FROM models WHERE base = ?", (model.base,))]
-    known = [tag for tag in tags if (other := read(sql, tag)) and other.agrees_with(model)]
-    if len(known) > 1:  # an engine started while it could not read the catalog
-        query = "SELECT coalesce(max(last_used), 0) FROM branches WHERE tag = ?"
-        return max(known, key=lambda tag: sql.execute(query, (tag,)).fetchone()[0])
-    return known[0] if known else model.own_tag
+def agreeing_tags(files: TextFiles, model: ModelRecord) -> list[str]:
+    tags = (path.removeprefix(f"{MODELS}/") for path in files.sizes(MODELS))
+    known = {tag: read(files, tag) for tag in tags if "." not in tag}
+    return [tag for tag, other in known.items() if other and other.agrees_with(model)]
 
 
-def read(sql: Connection, tag: str) -> ModelRecord | None:
-    row = sql.execute("SELECT name, base, probe FROM models WHERE tag = ?", (tag,)).fetchone()
-    return ModelRecord(row[0], row[1], json.loads(row[2])) if row else None
+def read(files: TextFiles, tag: str) -> ModelRecord | None:
+    with contextlib.suppress(DamageError):
+        return ModelRecord(**unseal(files.read(f"{MODELS}/{tag}")))
+    return None
 
 
-def register(sql: Connection, tag: str, model: ModelRecord) -> None:
-    row = (tag, model.base, model.name, json.dumps(model.probe))
-    sql.execute("INSERT OR IGNORE INTO models VALUES (?, ?, ?, ?)", row)
+def register(files: TextFiles, tag: str, model: ModelRecord) -> None:
+    if not read(files, tag):
+        files.write(f"{MODELS}/{tag}", seal(vars(model)))

@@ -1,213 +1,346 @@
-"""Saving branches into a cache folder, within its budget."""
+"""`Store`: the one door to a cache folder. Any thread may use it, and any call may block."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from sqlite3 import Connection
+from uuid import uuid4
 
-import numpy as np
 import xxhash
 
-from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.keys import is_page, part_of
-from kvmem_core.errors import StorageError
-from kvmem_core.store import catalog, disk, files, index, models, placement, recovery
-from kvmem_core.store.database import NewerFormatError
-from kvmem_core.store.folder import Batch, Folder
-from kvmem_core.store.outbox import Outbox
+from kvmem_core.cache.branch import RECENT, Branch
+from kvmem_core.cache.naming import Name
+from kvmem_core.errors import (
+    DamageError,
+    InvalidRequestError,
+    NewerFormatError,
+    StorageError,
+    UnknownAgentError,
+)
+from kvmem_core.store import branches, catalog, journal, models, page_file, placement
+from kvmem_core.store.budget import Budget
+from kvmem_core.store.catalog import Upload
+from kvmem_core.store.folder import CATALOG, Folder
+from kvmem_core.store.journal import StoredBranch
+from kvmem_core.store.models import ModelRecord
+from kvmem_core.store.pages import Batch, StoredPages
+from kvmem_core.store.reindex import Reindex
+from kvmem_core.store.response_store import ResponseStore
+from kvmem_core.store.text_files import AGENTS, PIN, agent_path
+from kvmem_core.types import AgentInfo
 
-MEMORY_CATALOG_BYTES = 64 << 20
-_CATALOG_GROWTH = 64 << 10  # room left for the commit that follows a write
+MEMORY_BYTES = 64 << 20  # of text, for an engine with no disk
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Save:
     """One piece of a branch's save. The stored branch changes with the last."""
 
     branch: Branch
-    model: models.ModelRecord
+    model: ModelRecord
     batches: Sequence[Batch] = ()
     last: bool = True
     reason: str = ""
+    agent_salt: str = ""
     replaces: Collection[str] = ()
-    erasure: str | None = None  # the agent's, when its turn began. A later one voids the save.
+    epoch: int | None = None  # the agent's, when the turn began. A later erasure voids the save.
 
 
-class Store(Folder):
-    """If the folder cannot be used just now it raises StorageError, unless it may wait."""
+@dataclasses.dataclass
+class Found:
+    """What the store has of an agent, for one prompt."""
 
-    def __init__(self, folder: Path | None, budget: int, *, may_wait: bool = False) -> None:
-        super().__init__(folder)
-        self.budget = budget if folder else MEMORY_CATALOG_BYTES
-        self.outbox: Outbox | None = None  # set by a shared tier
-        self._sizes_checked = not folder
+    epoch: int
+    pinned: bool
+    seen: bool  # it has had a turn, even if nothing is left of it
+    recent: list[catalog.Version]  # newest first, under any model
+    evicted: set[int]  # the prompt's digests at which an evicted branch ended
+    branches: list[Branch] = dataclasses.field(default_factory=list)
+    damaged: bool = False
+
+    @property
+    def agent_salt(self) -> str:
+        return next((version.agent_salt for version in self.recent if version.agent_salt), "")
+
+
+def unknown(name: Name) -> UnknownAgentError:
+    return UnknownAgentError(f"there is no agent {name.agent!r} in namespace {name.namespace!r}")
+
+
+def exists_at(path: Path) -> bool:
+    return any((path / name).exists() for name in (CATALOG, "pages", AGENTS))
+
+
+class Store:
+    """If the folder cannot be used just now it raises StorageError, unless it `may_wait`."""
+
+    def __init__(self, path: Path | None, budget: int, *, may_wait: bool = False) -> None:
+        self.path = path
+        self._folder = Folder(path)
+        self._files = self._folder.files
+        self.pages = StoredPages(self._folder)
+        self.budget = Budget(self._folder, self.pages, budget if path else MEMORY_BYTES)
+        self.responses = ResponseStore(self._folder, self.budget)
+        self.upload_to: str | None = None  # the shared tier that is to get each saved turn
+        self.on_saved: Callable[[], None] = lambda: None
         self.trouble: StorageError | None = None  # what it met at the start
         try:
-            self.open()
+            self._folder.open()
         except StorageError as error:
             self.trouble = error
             if isinstance(error, NewerFormatError) or not may_wait:
-                self.database.close()
+                self.close()
                 raise
 
-    def usage(self) -> int:
-        with self.database.scanning() as sql:
-            stored = placement.total_bytes(sql)
-        for path in self.set_aside():
-            with contextlib.suppress(FileNotFoundError):
-                stored += path.stat().st_size
-        return stored + self.database.size()
+    def close(self) -> None:
+        self._folder.database.close()
 
-    def set_aside(self) -> list[Path]:
-        return recovery.set_aside(self.folder) if self.folder else []
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """Keep every other writer out, in any process, across several calls."""
+        return self._folder.exclusive()
 
     def memo(self, key: str, compute: Callable[[], str]) -> str:
         """Return a value that is slow to compute, from the catalog when it is there and whole."""
         key = xxhash.xxh3_128_hexdigest(os.fsencode(key))
-        with contextlib.suppress(StorageError), self.database.reading() as sql:
-            if row := sql.execute("SELECT value FROM memos WHERE key = ?", (key,)).fetchone():
-                value = str(row[0]).partition(" ")[2]
-                if row[0] == _with_checksum(value):
-                    return value
+        with contextlib.suppress(StorageError):
+            if value := self._folder.query(catalog.read_memo, key):
+                return value
         value = compute()
-        with contextlib.suppress(StorageError), self.changing() as sql:
-            sql.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", (key, _with_checksum(value)))
+        with contextlib.suppress(StorageError):
+            self._folder.change(catalog.write_memo, key, value)
         return value
+
+    def find_tag(self, model: ModelRecord) -> str:
+        """Return the tag of a known model that agrees with this one, else a new tag."""
+        with contextlib.suppress(StorageError, OSError):
+            tags = models.agreeing_tags(self._files, model)
+            if len(tags) > 1:  # an engine started while it could not read the folder
+                return self._folder.query(catalog.last_used_tag, tags)
+            return tags[0] if tags else model.own_tag
+        return model.own_tag
+
+    def model(self, tag: str) -> ModelRecord | None:
+        with self._folder.storage_errors():
+            return models.read(self._files, tag)
+
+    def epoch(self, name: Name | None = None) -> int:
+        """Return when the agent, or else any, was last erased."""
+        return self._folder.query(catalog.epoch, name and name.digest)
+
+    def look_up(
+        self,
+        name: Name,
+        tag: str | None = None,
+        digests: Sequence[int] = (),
+        known: Mapping[str, float] | None = None,
+        count: int = RECENT,
+    ) -> Found:
+        """Read the agent's latest branches under `tag`, and those nearest to a prompt's digests.
+
+        `known` has the time of each branch that the caller holds already. A `count` of -1 is all.
+        """
+        agent = name.digest
+
+        def find(sql: Connection) -> tuple[Found, list[catalog.Version]]:
+            found = Found(
+                epoch=catalog.epoch(sql, agent),
+                pinned=catalog.has_agent(sql, agent, ["pins"]),
+                seen=catalog.has_agent(sql, agent, ["branches", "evicted"]),
+                recent=catalog.recent(sql, agent, count),
+                evicted=catalog.evicted_among(sql, digests),
+            )
+            return found, catalog.matching(sql, agent, digests)
+
+        found, matching = self._folder.query(find)
+        for version in dict.fromkeys([*reversed(found.recent), *matching]):
+            if version.tag == tag and (known or {}).get(version.id, -1) < version.last_used:
+                stored, damaged = self._read(agent, version)
+                found.branches += [stored.branch] if stored else []
+                found.damaged |= damaged
+        return found
+
+    def branch(self, agent: str, id: str) -> StoredBranch | None:
+        """Read one branch. `agent` is the digest of its owner's name."""
+        version = self._folder.query(catalog.version, id)
+        return self._read(agent, version)[0] if version else None
+
+    def branches(self, name: Name) -> list[Branch]:
+        """Return the agent's branches under every model, oldest first."""
+        versions = self._folder.query(catalog.recent, name.digest)
+        read = (self._read(name.digest, version)[0] for version in reversed(versions))
+        return [stored.branch for stored in read if stored]
 
     def save(self, save: Save) -> bool:
         """Write one piece. False if its pages were left out, since the budget cannot hold them."""
-        try:
-            return self._save(save)
-        except StorageError:
-            if not self.database.suspicion:
-                raise
-        return self._save(save)  # after a check of the catalog
+        folder, branch = self._folder, save.branch
+        upload = self.upload_to if save.last else None
+        stored = StoredBranch(branch, save.agent_salt, save.reason, upload)
 
-    def announce(self) -> None:
-        """Tell a shared tier that `write_branch` has been committed."""
-        if self.outbox:
-            self.outbox.changed.set()
-
-    def write_branch(self, sql: Connection, branch: Branch) -> list[bytes]:
-        if self.outbox:
-            self.outbox.add(sql, branch)
-        return catalog.write_branch(sql, branch)
-
-    def make_room(self, size: int, spare: Branch | None = None) -> bool:
-        """Evict, from any model, until `size` more bytes fit. `spare` keeps all its pages."""
-        room = self.budget - size - (_CATALOG_GROWTH if size else 0)
-        if room < 0:
-            return False
-        first = True
-        while self.usage() > room:
-            self.database.checkpoint()
-            self._check_sizes()
-            if self.usage() <= room:
-                break
-            if damaged := self.set_aside():
-                damaged[0].unlink()
-                continue
-            with self.changing() as sql:
-                if first and spare:  # it may share pages with a victim
-                    catalog.reserve_branch(sql, spare)
-                evicted = self._evict(sql, [spare.id] if spare else [])
-                if first:
-                    catalog.forget_evicted(sql)
-                    catalog.forget_erasures(sql)
-            first = False
-            if not self.compact(any_waste=not evicted) and not evicted:
-                return False
-        return True
-
-    def compact(self, *, any_waste: bool, owner: int | None = None) -> bool:
-        """Rewrite files without their dead rows. Returns whether any was rewritten."""
-        with self.database.scanning() as sql:
-            names = placement.sparse_files(sql, any_waste=any_waste, owner=owner)
-        for name in names:
-            self._rewrite([name])
-        if not names:
-            return False
-        with self.database.scanning() as sql:
-            if left := set(names).intersection(placement.sparse_files(sql, any_waste=any_waste)):
-                self.database.suspicion = f"it miscounts the pages of {min(left)}"
-        return len(left) < len(names)
-
-    def _rewrite(self, names: Sequence[str]) -> None:
-        """Move the live rows of these files to one new file."""
-        keys, parts, family = [], [], None
-        for name in names:
-            with self.database.reading() as sql:
-                wanted, family = placement.contents(sql, name)
-            if wanted and (rows := self.read(name, wanted)) is not None:
-                keys += [key for _, key in wanted]
-                parts.append(rows)
-        if parts:
-            self.add_file((keys, np.concatenate(parts)), family)
-        self.drop_damaged()
-
-    def _save(self, save: Save) -> bool:
-        branch, owner = save.branch, save.branch.name.digest
-        with self.exclusive():
-            with self.database.reading() as sql:
-                if catalog.erased_since(sql, branch.name, save.erasure):
-                    return True
-            size = sum(files.size_bound(rows) for _, rows in save.batches)
-            fits = not size or self.make_room(size, spare=branch)
-            written = [self.write_file(batch) for batch in save.batches if fits]
-            if written:
-                disk.sync_folder(self.pages)
-            with self.changing() as sql:
-                models.register(sql, branch.tag, save.model)
-                catalog.touch_agent(sql, branch.name, branch.last_used, save.reason)
-                for (name, size), (keys, rows) in zip(written, save.batches, strict=False):
-                    family = part_of(keys[0]) if is_page(keys[0], branch.entries[keys[0]]) else None
-                    placement.add_file(sql, name, size, rows.shape[1], keys, family, owner)
-                if save.last:
-                    dropped = self.write_branch(sql, branch)
-                    dropped += catalog.delete_branches(sql, save.replaces)
-                    placement.drop_unreferenced(sql, dropped, owner)
-                else:
-                    catalog.reserve_branch(sql, branch)
+        def write(sql: Connection, batches: Sequence[Batch]) -> None:
+            self.pages.write(sql, batches, branch.name.digest)
             if save.last:
-                self.announce()
-                self._tidy(branch)
+                branches.write(sql, self._files, stored)
+                branches.remove(sql, self._files, branch.name.digest, save.replaces)
+                catalog.expire_tombstones(sql)
+            else:
+                branches.reserve(sql, self._files, stored)
+
+        with folder.exclusive():
+            if save.epoch is not None and self.epoch(branch.name) > save.epoch:
+                return True
+            models.register(self._files, branch.tag, save.model)
+            size = sum(page_file.size_bound(rows) for _, rows in save.batches)
+            fits = not size or self.budget.make_room(size, spare=stored)
+            folder.change(write, save.batches if fits else ())
+            if save.last:
+                self.on_saved()
+                with contextlib.suppress(StorageError, OSError):  # the turn is saved; this can wait
+                    self.budget.tidy(stored)
         return fits
 
-    def _evict(self, sql: Connection, spare: Collection[str]) -> bool:
-        """Delete one branch or one record. False if there is none that may go."""
-        victim = index.next_victim(sql, spare)
-        record = sql.execute("SELECT rowid, time FROM records ORDER BY rowid LIMIT 1").fetchone()
-        if record and (not victim or record[1] < victim.last_used):
-            sql.execute("DELETE FROM records WHERE rowid = ?", record[:1])
-        elif victim:
-            owner = index.note_eviction(sql, victim.id, max(256, min(self.budget >> 14, 16384)))
-            placement.drop_unreferenced(sql, catalog.delete_branches(sql, [victim.id]), owner)
-        return bool(record or victim)
+    def pending_uploads(self) -> list[Upload]:
+        """Return the branches whose last turn the shared tier still lacks, oldest first."""
+        return self._folder.query(catalog.pending_uploads, self.upload_to)
 
-    def _check_sizes(self) -> None:
-        """Compare the catalog's sizes with the files', once: a wrong one could evict everything."""
-        if not self._sizes_checked:
-            with self.changing() as sql:
-                sizes = {entry.name: entry.stat().st_size for entry in os.scandir(self.pages)}
-                placement.correct_sizes(sql, sizes)
-            self.database.checkpoint()
-            self._sizes_checked = True
+    def finish_upload(self, upload: Upload) -> None:
+        self._folder.change(catalog.finish_upload, upload)
 
-    def _tidy(self, branch: Branch) -> None:
-        with contextlib.suppress(StorageError, OSError):  # the turn is saved, and this can wait
-            with self.database.reading() as sql:
-                merges = placement.mergeable_files(sql, branch.id)
-            for names in merges:
-                # A merge holds its pages twice for a moment.
-                size = sum(os.path.getsize(p) for n in names if (p := self.pages / n).exists())
-                if self.usage() + size + _CATALOG_GROWTH <= self.budget:
-                    self._rewrite(names)
-            self.compact(any_waste=False)
-        if not self.make_room(0, spare=branch):
-            self.make_room(0)
+    def list_agents(self, namespace: str | None, id: str | None = None) -> list[AgentInfo]:
+        """Return the agents that have a branch, newest first. None matches everything."""
+        agent = Name(namespace, id).digest if namespace and id else None
+        summaries = self._folder.query(catalog.summaries, namespace, agent)
+        used = {tag: self.model(tag) for tag in {summary.tag for summary in summaries}}
+        infos = (self._describe(summary, used[summary.tag]) for summary in summaries)
+        return [info for info in infos if info and id in (None, info.id)]
 
+    def delete(self, name: Name) -> bool:
+        """Erase the agent, and every page that no other agent holds. False if there was none."""
 
-def _with_checksum(value: str) -> str:
-    return f"{xxhash.xxh3_64_hexdigest(value.encode())} {value}"
+        def erase(sql: Connection, agents: list[str]) -> None:
+            for agent in agents:
+                branches.erase_agent(sql, self._files, agent)
+            catalog.expire_tombstones(sql)
+            catalog.add_tombstone(sql, name.digest)
+
+        with self.exclusive():
+            existed = bool(self._files.sizes(agent_path(name.digest)))
+            agents = [name.digest]
+            if self._files.sizes(agent_path(branches.NOBODY.digest)):  # some of it may be its own
+                agents.append(branches.NOBODY.digest)
+            self._folder.change(erase, agents)
+            for agent in agents:  # its pages may lie in files beside other agents' pages
+                self.pages.compact(any_waste=True, owner=agent)
+        return existed
+
+    def drop_branches(self, name: Name, ids: Collection[str]) -> None:
+        """Erase some of an agent's branches, and the pages that no other branch holds."""
+        with self.exclusive():
+            self._folder.change(branches.remove, self._files, name.digest, ids)
+            self.pages.compact(any_waste=True, owner=name.digest)
+
+    @contextlib.contextmanager
+    def creating(self, name: Name) -> Iterator[None]:
+        """Hold a free id while a fork or an import fills it. Turns that ran under it are void."""
+        with self.exclusive():
+            if self._folder.query(catalog.recent, name.digest, 1):
+                where = f"in {name.namespace!r}"
+                raise InvalidRequestError(f"agent {name.agent!r} already exists {where}")
+            try:
+                yield
+            except BaseException:
+                self.drop_branches(name, [branch.id for branch in self.branches(name)])
+                raise
+            self._folder.change(catalog.add_tombstone, name.digest)
+
+    def fork(self, name: Name, new: Name) -> None:
+        with self.creating(new):
+            if not (originals := self.branches(name)):
+                raise unknown(name)
+            for branch in originals:
+                copy = dataclasses.replace(branch, name=new, id=uuid4().hex, last_used=time.time())
+                stored = StoredBranch(copy, originals[-1].salt, "Forked.", self.upload_to)
+                self._folder.change(branches.write, self._files, stored)
+        self.on_saved()
+
+    def pin(self, name: Name, pinned: bool) -> None:
+        def change(sql: Connection) -> None:
+            if pinned:
+                self._files.write(agent_path(name.digest, PIN), b"")
+            else:
+                self._files.remove(agent_path(name.digest, PIN))
+                branches.remove_empty_folder(sql, self._files, name.digest)
+            catalog.set_pinned(sql, name.digest, pinned)
+
+        with self.exclusive():
+            if not self._files.sizes(agent_path(name.digest)):
+                raise unknown(name)
+            self._folder.change(change)
+
+    def collect_garbage(self) -> int:
+        """Drop dead pages and leftovers, evict down to the budget, and return the bytes freed."""
+        with self.exclusive():
+            before = self.budget.usage()
+            self._folder.recheck()
+            self.budget.make_room(0)
+            self.pages.compact(any_waste=True)
+            self._folder.change(catalog.expire_tombstones)
+            self._folder.database.shrink(vacuum=True)
+            return max(0, before - self.budget.usage())
+
+    def verify(self) -> tuple[int, list[str]]:
+        """Read everything back, drop what is damaged, and index the rest anew.
+
+        Returns the number of good page files, and the names of the bad files.
+        """
+
+        def index_anew(sql: Connection) -> list[str]:
+            catalog.clear(sql)
+            return self._folder.reindex(sql).damaged
+
+        with self.exclusive():
+            bad = [] if self._folder.check_catalog() else [CATALOG]
+            bad += self._folder.change(index_anew)
+            names = self._folder.query(placement.file_sizes)
+        damaged = [name for name in sorted(names) if not self.pages.salvage(name)]
+        return len(names) - len(damaged), bad + damaged
+
+    def _read(self, agent: str, version: catalog.Version) -> tuple[StoredBranch | None, bool]:
+        """Read a branch. Also returns whether damage has cost it a turn."""
+        path = branches.path_of(agent, version.id)
+        with self._folder.storage_errors():
+            file = branches.read(self._files, path)
+        if file and file.latest.branch.last_used >= version.last_used:
+            return file.latest, False
+
+        def mend(sql: Connection) -> bool:
+            reindex = Reindex(sql, self._files)
+            placement.drop_unreferenced(sql, reindex.text_file(path), agent)
+            return bool(reindex.damaged)
+
+        with self.exclusive():  # it may only have been deleted meanwhile
+            damaged = self._folder.change(mend)
+            file = branches.read(self._files, path)
+        return file.latest if file else None, damaged
+
+    def _describe(self, summary: catalog.Summary, model: ModelRecord | None) -> AgentInfo | None:
+        path = branches.path_of(summary.agent, summary.id)
+        try:
+            name, label = journal.read_title(self._files.read(path, first_line=True))
+        except (DamageError, OSError):
+            return None
+        return AgentInfo(
+            id=name.agent,
+            namespace=name.namespace,
+            tier="cold",
+            tokens=summary.tokens,
+            disk_bytes=int(summary.page_bytes),
+            last_used=summary.last_used,
+            branches=summary.branches,
+            pinned=bool(summary.pinned),
+            model=model.name if model else "",
+            reason=summary.reason,
+            label=label,
+        )

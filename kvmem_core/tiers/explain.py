@@ -24,15 +24,15 @@ def cache_info(
 ) -> CacheInfo:
     """Describe what an admitted turn reuses. `branches` are its agent's nearest, oldest first."""
     tokens, reused = turn.prompt.tokens, turn.cached_tokens
-    own = [branch for branch in reversed(branches) if branch.salt == turn.agent.salt]
+    own = [branch for branch in reversed(branches) if branch.salt == turn.lookup.salt]
     if turn.agent.name.is_default:
         own = [branch for branch in own if is_own(turn, branch)]
     best = max(own, key=lambda branch: common_length(branch.tokens, tokens), default=None)
     match, cause, had = _cause(spec, turn, best, bool(branches), reused)
     reason = f"Reused {reused} of {len(tokens)} tokens" if reused else "Nothing was reused"
     reason += f": {cause}."
-    if turn.fetch and turn.fetch.problem:
-        reason += f" {turn.fetch.problem}"
+    if turn.fetch_problem:
+        reason += f" {turn.fetch_problem}"
     source: Source = "disk" if from_disk else "memory" if reused else "none"
     if not turn.fetched.isdisjoint(hit.entries):
         source = "remote"
@@ -64,9 +64,9 @@ def _cause(
     common = common_length(best.tokens, tokens) if best else 0
     continues = bool(best and common >= best.stem)
     had = len(best.tokens) if best else len(tokens) * agent.seen
-    if cause := max(turn.unreadable.values(), default=""):
-        return "diverge", cause, had
-    if agent.other_model and not (best and continues and best.messages == messages[:-1]):
+    if lookup.load_failure:
+        return "diverge", lookup.load_failure, had
+    if lookup.other_model and not (best and continues and best.messages == messages[:-1]):
         what = "its weights, adapter, tokenizer or kv_bits"
         return "diverge", f"the model changed ({what}) since the last turn", had
     if lookup.loss and not (continues and lookup.loss != DROPPED and reused > common - PAGE):

@@ -4,17 +4,15 @@ import collections
 import functools
 import logging
 import os
-from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvmem_core.cache.keys import Entries, is_page
 from kvmem_core.cache.pages import Pages
-from kvmem_core.cache.pool import Demand, Failure, Page
+from kvmem_core.cache.pool import Demand, Page
 from kvmem_core.cache.storage import Rows
-from kvmem_core.store.placement import Location
 from kvmem_core.store.store import Store
-from kvmem_core.store.threads import Background, Post
+from kvmem_core.threads import Background, Post
 from kvmem_core.tiers import explain
 from kvmem_core.tiers.residents import Residents
 
@@ -23,11 +21,17 @@ log = logging.getLogger("kvmem")
 _PIECE_BYTES = 16 << 20
 
 
-class _Wanted(NamedTuple):
-    row: int
-    key: bytes
-    end: int
-    page: Page
+class _Piece(NamedTuple):
+    """Pages of one pool and one size on disk, which are read into one buffer."""
+
+    pages: dict[bytes, Page]
+    end: int  # of the first
+
+
+class _Loaded(NamedTuple):
+    rows: Rows
+    missing: set[bytes]
+    cause: str  # empty if they were simply not stored
 
 
 class Loader:
@@ -38,69 +42,69 @@ class Loader:
         threads = min(8, os.cpu_count() or 1)
         self._readers = Background("kvmem-read", threads, post)
         self._room = 2 * threads  # bounds the host memory of pieces that wait for the worker
-        self._queue: collections.deque[tuple[str, list[_Wanted]]] = collections.deque()
+        self._queue: collections.deque[_Piece] = collections.deque()
 
     def close(self) -> None:
         self._readers.close()
 
-    def locate(self, keys: list[bytes]) -> dict[bytes, Location]:
-        """Find on disk those of the keys that are not in memory. Raises StorageError."""
-        cold = [key for key in keys if key not in self._pages.index]
-        return self._store.locate(cold) if cold else {}
-
     def demand(self, entries: Entries) -> Demand:
         return collections.Counter(self._pages.pool_of(key, end) for key, end in entries.items())
 
-    def load(self, entries: Entries, places: Mapping[bytes, Location]) -> dict[bytes, Page]:
+    def load(self, entries: Entries) -> dict[bytes, Page]:
         """Start reading pages, and return a reference to each. It is `ready` once it is there."""
-        files = collections.defaultdict(list)
+        alike = collections.defaultdict(list)
         pages = {}
         for key, end in entries.items():
-            page = pages[key] = self._pages.publish(self._pages.pool_of(key, end).take(), key)
-            page.ready, page.saved = False, True
+            pool = self._pages.pool_of(key, end)
+            page = pages[key] = self._pages.publish(pool.take(), key)
+            page.ready = False
+            page.saved = True
             self._pages.loading.add(self._pages.hold(page))
-            place = places[key]
-            piece = (place.file, page.pool, 0 if is_page(key, end) else end)
-            files[piece].append(_Wanted(place.row, key, end, page))
-        for (name, pool, _), wanted in files.items():
+            alike[pool, 0 if is_page(key, end) else end].append(key)
+        for (pool, _), keys in alike.items():
             step = max(1, _PIECE_BYTES // pool.page_bytes)
-            self._queue += ((name, wanted[n : n + step]) for n in range(0, len(wanted), step))
-        self._start()
+            for start in range(0, len(keys), step):
+                some = {key: pages[key] for key in keys[start : start + step]}
+                self._queue.append(_Piece(some, entries[keys[start]]))
+        self._start_reads()
         return pages
 
-    def _start(self) -> None:
+    def _start_reads(self) -> None:
         while self._queue and self._room:
             self._room -= 1
-            name, wanted = self._queue.popleft()
-            read = functools.partial(self._read, name, wanted)
-            self._readers.submit(read, functools.partial(self._land, name, wanted))
+            piece = self._queue.popleft()
+            read = functools.partial(self._read, piece)
+            self._readers.submit(read, functools.partial(self._land, piece))
 
-    def _read(self, name: str, wanted: list[_Wanted]) -> Rows | Failure:
-        places = [(item.row, item.key) for item in wanted]
-        rows = self._store.read(name, places, self._pages.allocate)
-        _, key, end, _ = wanted[0]
-        if rows is not None and rows.shape[1] == self._pages.row_bytes(key, end):
-            return self._pages.from_disk(key, end, rows)
-        moved = (place := self._store.locate([key]).get(key)) and place.file != name
-        return Failure(name, "" if moved else explain.DAMAGED)
+    def _read(self, piece: _Piece) -> _Loaded:
+        """This alone runs on a reader's thread."""
+        first = next(iter(piece.pages))
+        rows = self._pages.allocate(len(piece.pages), self._pages.row_bytes(first, piece.end))
+        missing, damaged = self._store.pages.read(dict(zip(piece.pages, rows, strict=True)))
+        rows = self._pages.from_disk(first, piece.end, rows)
+        return _Loaded(rows, missing, explain.DAMAGED if damaged else "")
 
-    def _land(self, name: str, wanted: list[_Wanted], outcome: "Future[Rows | Failure]") -> None:
+    def _land(self, piece: _Piece, outcome: "Future[_Loaded]") -> None:
         self._room += 1
-        self._start()
-        pages = [item.page for item in wanted]
+        self._start_reads()
         try:
-            if not isinstance(result := outcome.result(), Failure):
-                pages[0].pool.storage.write([page.slot for page in pages], result)
+            rows, missing, cause = outcome.result()
+            good = [page for key, page in piece.pages.items() if key not in missing]
+            if missing:
+                rows = rows[[key not in missing for key in piece.pages]]
+            if good:
+                good[0].pool.storage.write([page.slot for page in good], rows)
         except Exception as error:  # noqa: BLE001  no descriptor or no memory: a miss for this turn
             log.warning("pages could not be loaded just now, and are computed again: %r", error)
-            result = Failure(name, explain.UNREADABLE)
-        for page in pages:
-            if isinstance(result, Failure):
-                page.failure = result
+            missing = set(piece.pages)
+            cause = explain.UNREADABLE
+        for key, page in piece.pages.items():
+            if key in missing:
+                page.failure = cause
                 self._pages.unlist(page)
             else:
                 page.ready = True
-        if isinstance(result, Failure):
+        if missing:
             self._residents.drop_failed()
-        self._pages.loading.difference_update(pages)
-        self._pages.release(pages)
+        self._pages.loading.difference_update(piece.pages.values())
+        self._pages.release(piece.pages.values())

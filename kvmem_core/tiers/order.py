@@ -2,7 +2,7 @@
 
 import collections
 
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.naming import Name
 from kvmem_core.tiers.turn import Turn
 
 _REMEMBERED = 4096
@@ -14,10 +14,11 @@ class TurnOrder:
     def __init__(self) -> None:
         self._recent: tuple[Name, ...] = ()
         self._next: collections.OrderedDict[tuple[Name, ...], Name] = collections.OrderedDict()
-        self.speaking: Turn | None = None  # set to None once its successor has been loaded
+        self._speaking: Turn | None = None
 
     def note(self, turn: Turn) -> None:
-        self.speaking, name = turn, turn.prompt.name
+        self._speaking = turn
+        name = turn.prompt.name
         if self._recent[-1:] == (name,):
             return
         for context in (self._recent, self._recent[-1:]):
@@ -29,6 +30,19 @@ class TurnOrder:
 
     def predict(self) -> Name | None:
         """Return the likely next speaker, once the present one has its first token."""
-        if not self.speaking or len(self.speaking.chain) == len(self.speaking.prompt.tokens):
+        turn = self._speaking
+        if not turn or (turn.found and len(turn.chain) == len(turn.prompt.tokens)):
             return None
         return self._next.get(self._recent) or self._next.get(self._recent[-1:])
+
+    def loaded(self) -> None:
+        """Predict nothing more until the next turn."""
+        self._speaking = None
+
+    def forget(self, name: Name) -> None:
+        """Keep nothing of an agent that is erased."""
+        self.loaded()
+        self._recent = ()
+        for context, following in list(self._next.items()):
+            if name == following or name in context:
+                del self._next[context]

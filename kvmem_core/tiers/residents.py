@@ -1,26 +1,17 @@
-"""The agents that memory knows, kept in step with the catalog, and the order of their eviction."""
+"""The agents and branches that memory knows, in the order of their last use."""
 
 import collections
-import contextlib
-import dataclasses
-import hashlib
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping
-from sqlite3 import Connection
-from typing import Any
 
-from kvmem_core.cache.branch import RECENT, Branch, Name, message_digests
-from kvmem_core.cache.keys import Entries, root_id
+from kvmem_core.cache.branch import Branch
+from kvmem_core.cache.keys import Entries
+from kvmem_core.cache.naming import Name, text_hash
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
-from kvmem_core.errors import StorageError
-from kvmem_core.store import catalog, index
-from kvmem_core.store.models import ModelRecord, find_tag
-from kvmem_core.store.store import Store
-from kvmem_core.tiers import explain
-from kvmem_core.tiers.agent import Agent, Held, Lookup
-from kvmem_core.types import AgentInfo, Tier
+from kvmem_core.store.store import Found
+from kvmem_core.tiers.agent import ResidentAgent, ResidentBranch
 
 MAX_WARM_AGENTS = 256
 MAX_WARM_BRANCHES = 1024
@@ -28,217 +19,154 @@ _REMEMBERED_ERASURES = 4096
 
 
 class Residents:
-    def __init__(
-        self, pages: Pages, store: Store, model: ModelRecord, share_prefixes: bool
-    ) -> None:
+    """It never reads the store. `merge` takes in what another thread has read."""
+
+    def __init__(self, pages: Pages, tag: str, share_prefixes: bool) -> None:
+        self.tag = tag
         self._pages = pages
-        self._store = store
         self._share_prefixes = share_prefixes
-        self._model_name = model.name
-        self.tag = model.own_tag
-        with contextlib.suppress(StorageError), store.database.reading() as sql:
-            self.tag = find_tag(sql, model)
-        self.agents: collections.OrderedDict[Name, Agent] = collections.OrderedDict()  # by recency
-        # By branch id, least recent first: those with pages, and those with none.
-        self._hot: collections.OrderedDict[str, Held] = collections.OrderedDict()
-        self._warm: collections.OrderedDict[str, Held] = collections.OrderedDict()
-        self._erased_at: dict[int, float] = {}  # by the digest of a name
+        self.agents: collections.OrderedDict[Name, ResidentAgent] = collections.OrderedDict()
+        # LRU queues by branch id. A hot branch has pages in memory, and a warm one has none.
+        self.hot: collections.OrderedDict[str, ResidentBranch] = collections.OrderedDict()
+        self._warm: collections.OrderedDict[str, ResidentBranch] = collections.OrderedDict()
+        self._erased_at: dict[str, float] = {}  # by the digest of a name
 
-    def get(self, name: Name, branches: int = RECENT) -> Agent:
-        """Return an agent with its latest branches, as the catalog has them. -1 means all."""
-        return self.look_up(name, [], time.monotonic(), branches)[0]
-
-    def look_up(
-        self, name: Name, messages: list[dict[str, Any]], asked_at: float, branches: int = RECENT
-    ) -> tuple[Agent, Lookup]:
-        """Return an agent with the branches that these messages may go on with."""
-        lookup = Lookup(message_digests(name, self.tag, messages))
-        if asked_at < self._erased_at.get(name.digest, -math.inf):
-            return Agent(name, self.default_salt(name), erased=True), lookup
-        try:
-            with self._store.database.reading() as sql:
-                known = self.agents.get(name)
-                if known and catalog.erased_since(sql, name, known.erasure):  # by another engine
-                    self.forget(name)
-                agent = self._agent(name)
-                self._refresh(sql, agent, lookup, branches)
-        except StorageError:  # what memory knows is still right
-            agent, lookup.loss = self._agent(name), explain.UNREADABLE
-        return agent, lookup
+    def default_salt(self, name: Name) -> str:
+        return "" if self._share_prefixes else text_hash(name.agent)
 
     def needs(self, branch: Branch) -> Entries:
         return branch.chain().entries(self._pages.spec, len(branch.tokens))
 
-    def root(self, agent: Agent) -> bytes:
-        return root_id(self.tag, agent.name.namespace, agent.salt)
+    def open(self, name: Name, found: Found | None, asked_at: float) -> ResidentAgent:
+        """Return the agent for a turn, until `close`. It keeps nothing if it was erased since."""
+        if asked_at < self._erased_at.get(name.digest, -math.inf):
+            agent = ResidentAgent(name, erased=True)
+        else:
+            agent = self.merge(name, found)
+        agent.open_turns += 1
+        return agent
 
-    def default_salt(self, name: Name) -> str:
-        return "" if self._share_prefixes else hashlib.sha256(name.agent.encode()).hexdigest()
+    def close(self, agent: ResidentAgent) -> None:
+        agent.open_turns -= 1
 
-    def commit(self, held: Held, replaced: list[Branch], *, used: bool) -> None:
-        """Add a turn's branch in place of those that it continues."""
-        agent, id = held.agent, held.branch.id
-        older = [agent.held[branch.id] for branch in replaced]
-        held.unsaved = bool(self._store.folder)  # else its pages have nowhere to go
-        held.replaces = {i for old in older for i in (old.branch.id, *old.replaces)} - {id}
-        self._add(held, older)
-        agent.seen, agent.other_model = True, False
-        if used:
-            self.touch(held)
+    def merge(self, name: Name, found: Found | None) -> ResidentAgent:
+        """Return an agent, with what the store has that is newer than memory."""
+        if found:
+            self.forget_if_erased(name, found.epoch)
+        if name not in self.agents:
+            self._forget_warm_agents()
+            self.agents[name] = ResidentAgent(name)
+        self.agents.move_to_end(name)
+        agent = self.agents[name]
+        if not found:
+            return agent
+        agent.epoch = max(agent.epoch or 0, found.epoch)
+        agent.seen |= found.seen
+        agent.pinned = found.pinned
+        agent.own_salt = found.agent_salt or agent.own_salt
+        for branch in found.branches:
+            old = agent.branches.get(branch.id)
+            if not old or old.branch.last_used < branch.last_used:
+                self._add(ResidentBranch(agent, branch, self.needs(branch)), [old] if old else [])
+        return agent
 
-    def hot(self, id: str) -> Held | None:
-        return self._hot.get(id)
+    def commit(self, resident: ResidentBranch, replaced: list[Branch], reason: str | None) -> None:
+        """Add a turn's branch in place of those that it continues. A caller's has a `reason`."""
+        agent = resident.agent
+        self._add(resident, [agent.branches[branch.id] for branch in replaced])
+        agent.seen = True
+        if reason is not None:
+            agent.reason = reason
+            self.touch(resident)
 
-    def touch(self, held: Held) -> None:
+    def set_pinned(self, name: Name, pinned: bool) -> None:
+        if name in self.agents:
+            self.agents[name].pinned = pinned
+
+    def touch(self, resident: ResidentBranch) -> None:
         """Make a branch the last to be evicted."""
-        if held.branch.id in self._hot:
-            self._hot.move_to_end(held.branch.id)
+        if resident.id in self.hot:
+            self.hot.move_to_end(resident.id)
 
-    def load(self, held: Held, pages: Mapping[bytes, Page]) -> None:
+    def load(self, resident: ResidentBranch, pages: Mapping[bytes, Page]) -> None:
         """Give a branch one reference to each of these pages."""
-        self._pages.release(held.agent.lose(held, pages.keys() & held.pages.keys()))
-        held.agent.gain(held, pages)
-        self._file(held)
+        agent = resident.agent
+        self._pages.release(agent.lose(resident, pages.keys() & resident.pages.keys()))
+        agent.gain(resident, pages)
+        self._update_lru(resident)
 
-    def evict(self, held: Held, keep: Entries | None = None) -> None:
-        self._pages.release(held.agent.lose(held, held.pages.keys() - (keep or {}).keys()))
-        self._file(held)
+    def evict(self, resident: ResidentBranch, keep: Collection[bytes] = ()) -> None:
+        self._pages.release(resident.agent.lose(resident, resident.pages.keys() - keep))
+        self._update_lru(resident)
 
     def drop_failed(self) -> None:
         """Let go of the pages that were prefetched in vain."""
-        for held in list(self._hot.values()):
-            if any(page.failure for page in held.pages.values()):
-                self.evict(held, {key: 0 for key, page in held.pages.items() if not page.failure})
+        for resident in list(self.hot.values()):
+            good = [key for key, page in resident.pages.items() if page.failure is None]
+            if len(good) < len(resident.pages):
+                self.evict(resident, keep=good)
 
-    def victim(self, spare: Collection[str], *, unsaved: bool) -> Held | None:
-        """Return the branch to evict next: the least recent that may go."""
-        # With no disk an eviction is for good, so those that were never resumed go first.
-        for only_new in (False,) if self._store.folder else (True, False):
-            for id, held in self._hot.items():
-                kept = held.agent.pinned or id in spare or (held.unsaved and not unsaved)
-                if not kept and not (only_new and held.branch.resumed):
-                    return held
-        return None
+    def drop(self, resident: ResidentBranch) -> None:
+        """Forget a branch, with its text."""
+        self._pages.release(resident.agent.lose(resident, list(resident.pages)))
+        resident.agent.remove(resident)
+        for queue in (self.hot, self._warm):
+            if queue.get(resident.id) is resident:
+                del queue[resident.id]
 
-    def pinned_pages(self) -> Iterator[Page]:
-        for agent in self.agents.values():
-            if agent.pinned:
-                yield from agent.pages
+    def of(self, name: Name) -> list[ResidentBranch]:
+        return list(self.agents[name].branches.values()) if name in self.agents else []
 
-    def forget(self, name: Name) -> None:
-        if agent := self.agents.pop(name, None):
-            agent.erased, agent.latest = True, None
-            for held in list(agent.held.values()):
-                self._drop(held)
+    def pinned(self) -> Iterator[ResidentAgent]:
+        return (agent for agent in self.agents.values() if agent.pinned)
 
-    def erase(self, name: Name, *, done: bool) -> None:
-        """Forget an agent, and keep nothing of the turns that are asked for until it is `done`."""
-        self.forget(name)
+    def begin_erasing(self, name: Name) -> None:
+        """Forget an agent, and keep nothing of the turns that arrive before `end_erasing`."""
+        self._forget(name)
+        self._erased_at[name.digest] = math.inf
+
+    def end_erasing(self, name: Name) -> None:
         self._erased_at.pop(name.digest, None)
-        self._erased_at[name.digest] = time.monotonic() if done else math.inf
+        self._erased_at[name.digest] = time.monotonic()
         if len(self._erased_at) > _REMEMBERED_ERASURES:
             del self._erased_at[next(iter(self._erased_at))]
 
-    def describe(
-        self, names: list[Name], stored: Mapping[Name, AgentInfo]
-    ) -> dict[Name, AgentInfo]:
-        """Add what memory knows of these agents to the catalog's entries."""
-        agents = [self.agents[name] for name in names if name in self.agents]
-        with contextlib.suppress(StorageError), self._store.database.reading() as sql:
-            for agent in agents:
-                if agent.name not in stored and catalog.erased_since(
-                    sql, agent.name, agent.erasure
-                ):
-                    self.forget(agent.name)
-        found = {agent.name: self._describe(agent, stored.get(agent.name)) for agent in agents}
-        return {name: info for name, info in found.items() if info}
+    def forget_if_erased(self, name: Name, epoch: int) -> None:
+        """Another engine may have erased it, or an import may have taken its id."""
+        agent = self.agents.get(name)
+        if agent and agent.epoch is not None and epoch > agent.epoch:
+            self._forget(name)
 
-    def _describe(self, agent: Agent, stored: AgentInfo | None) -> AgentInfo | None:
-        latest = agent.latest
-        if not latest or not (agent.pages or (stored and self._store.folder)):
-            return None
-        info = stored or AgentInfo(agent.name.agent, agent.name.namespace, "hot", 0, 0, 0)
-        if latest.branch.last_used >= info.last_used:
-            tokens = max(len(held.branch.tokens) for held in agent.held.values())
-            info = dataclasses.replace(
-                info,
-                tokens=max(tokens, info.tokens * (info.branches > len(agent.held))),
-                last_used=latest.branch.last_used,
-                branches=max(len(agent.held), info.branches),
-                model=self._model_name,
-                reason=agent.reason or info.reason,
-            )
+    def _forget(self, name: Name) -> None:
+        if agent := self.agents.pop(name, None):
+            agent.erased = True
+            agent.latest = None  # or each drop would search for the next
+            for resident in list(agent.branches.values()):
+                self.drop(resident)
+
+    def _add(self, resident: ResidentBranch, older: list[ResidentBranch]) -> None:
         index = self._pages.index
-        hot = agent.pages and latest.needs.keys() <= index.keys()
-        if hot and self._pages.loading:
-            hot = self._pages.loading.isdisjoint(map(index.__getitem__, latest.needs))
-        tier: Tier = "hot" if hot else "warm"
-        return dataclasses.replace(info, tier=tier, memory_bytes=agent.memory_bytes)
-
-    def _agent(self, name: Name) -> Agent:
-        if name not in self.agents:
-            self._forget_some()
-            self.agents[name] = Agent(name, self.default_salt(name))
-        self.agents.move_to_end(name)
-        return self.agents[name]
-
-    def _refresh(self, sql: Connection, agent: Agent, lookup: Lookup, count: int) -> None:
-        agent.erasure = catalog.erasure(sql, agent.name)
-        if not (record := catalog.read_agent(sql, agent.name)):
-            return
-        agent.seen, agent.pinned = True, record.pinned
-        if not agent.users:
-            agent.salt = record.salt or self.default_salt(agent.name)
-        recent = index.recent(sql, agent.name, count)
-        for id, tag, last_used in [
-            *reversed(recent),
-            *index.matching(sql, agent.name, lookup.digests),
-        ]:
-            old = agent.held.get(id)
-            if tag != self.tag or (old and (old.unsaved or old.branch.last_used >= last_used)):
-                continue
-            if branch := self._store.read_branch(sql, id):
-                self._add(Held(agent, branch, self.needs(branch)), [old] if old else [])
-            else:
-                lookup.loss = explain.DAMAGED
-        own = agent.latest.branch.last_used if agent.latest else 0
-        agent.other_model = bool(recent) and recent[0].tag != self.tag and recent[0].last_used > own
-        if index.was_evicted(sql, lookup.digests[agent.shared_messages(lookup.digests) :]):
-            lookup.loss, lookup.resumes = explain.DROPPED, True
-
-    def _add(self, held: Held, older: list[Held]) -> None:
-        index, agent = self._pages.index, held.agent
-        keys = held.branch.entries.keys() & index.keys()
-        agent.gain(held, {key: self._pages.hold(index[key]) for key in keys})
-        agent.held.pop(held.branch.id, None)
-        agent.add(held)
-        self._file(held)  # in the place of its older version
+        keys = resident.branch.entries.keys() & index.keys()
+        resident.agent.gain(resident, {key: self._pages.hold(index[key]) for key in keys})
+        resident.agent.add(resident)
+        self._update_lru(resident)  # it takes the place of its older version in the queue
         for old in older:
-            self._drop(old)
+            self.drop(old)
 
-    def _drop(self, held: Held) -> None:
-        self._pages.release(held.agent.lose(held, list(held.pages)))
-        held.unsaved = False
-        held.agent.remove(held)
-        for queue in (self._hot, self._warm):
-            if queue.get(held.branch.id) is held:
-                del queue[held.branch.id]
-
-    def _file(self, held: Held) -> None:
-        """Queue a branch as hot or warm. The oldest warm ones are left to the catalog."""
-        id = held.branch.id
-        if held.agent.held.get(id) is not held:
+    def _update_lru(self, resident: ResidentBranch) -> None:
+        """Queue a branch as hot or warm. The oldest warm ones are left to the store."""
+        if not resident.agent.has(resident):
             return
-        (self._warm if held.pages else self._hot).pop(id, None)
-        (self._hot if held.pages else self._warm)[id] = held
+        (self._warm if resident.pages else self.hot).pop(resident.id, None)
+        (self.hot if resident.pages else self._warm)[resident.id] = resident
         if len(self._warm) > MAX_WARM_BRANCHES:
-            self._drop(next(iter(self._warm.values())))
+            self.drop(next(iter(self._warm.values())))
 
-    def _forget_some(self) -> None:
+    def _forget_warm_agents(self) -> None:
         """Turn warm agents cold, so that many agents take no more memory than a few."""
         if len(self.agents) >= MAX_WARM_AGENTS and len(self.agents) % 32 == 0:
-            warm = [a for a in self.agents.values() if not (a.users or a.pages)]
+            warm = [a for a in self.agents.values() if not (a.open_turns or a.pages)]
             for agent in warm[: -MAX_WARM_AGENTS // 2]:
                 del self.agents[agent.name]
-                for held in list(agent.held.values()):
-                    self._drop(held)
+                for resident in list(agent.branches.values()):
+                    self.drop(resident)

@@ -1,47 +1,45 @@
 """`Tiers`: admit a turn, commit it, release it, and prefetch an agent, within the memory budget."""
 
-import contextlib
-import dataclasses
 import logging
-import math
-import time
-from collections.abc import Collection, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from typing import Any, Literal
 
-from kvmem_core.cache.branch import Branch, Name, continued
-from kvmem_core.cache.keys import Chain, Entries, common_length
+from kvmem_core.cache.branch import Branch
+from kvmem_core.cache.keys import Entries
+from kvmem_core.cache.naming import Name
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Demand, Page
 from kvmem_core.cache.prefix import Hit, longest_prefix
 from kvmem_core.cache.sequence import CachedSequence, peak_bytes
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.config import Config, format_size
-from kvmem_core.errors import CapacityError, StorageError
+from kvmem_core.errors import CapacityError
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.models import ModelRecord
-from kvmem_core.store.placement import Location
 from kvmem_core.store.store import Store
-from kvmem_core.store.threads import Post
+from kvmem_core.threads import Post
 from kvmem_core.tiers import explain
-from kvmem_core.tiers.agent import Held, bytes_of
+from kvmem_core.tiers.agent import ResidentBranch, bytes_of
+from kvmem_core.tiers.branching import branch_of
 from kvmem_core.tiers.eviction import Evictor, Room
 from kvmem_core.tiers.fetcher import Fetcher
-from kvmem_core.tiers.ledger import Ledger
+from kvmem_core.tiers.keeper import Keeper
 from kvmem_core.tiers.loader import Loader
+from kvmem_core.tiers.lookups import Lookups
 from kvmem_core.tiers.order import TurnOrder
 from kvmem_core.tiers.residents import Residents
 from kvmem_core.tiers.saver import Saver
-from kvmem_core.tiers.turn import Turn
+from kvmem_core.tiers.turn import Lease, Turn
 
 log = logging.getLogger("kvmem")
 
-# A turn that is "loading" has its memory. One that is to come "later" holds up no other.
+# "loading": it has its memory, and its pages are on their way.
+# "later": it waits for a lookup or for its prefix, and other turns may pass it.
 Admission = Literal["ready", "loading", "later", "no room"]
 
 
 class Tiers:
-    """Use it on the worker thread. `post` must run a function there."""
+    """Use it on the worker thread, which it never blocks. `post` must run a function there."""
 
     def __init__(
         self,
@@ -55,15 +53,22 @@ class Tiers:
     ) -> None:
         self.pages = pages
         self.model = model
+        self.tag = store.find_tag(model)
         self._chunk = chunk
-        self.residents = residents = Residents(pages, store, model, config.share_prefixes)
+        self._has_disk = bool(store.path)
+        self._residents = residents = Residents(pages, self.tag, config.share_prefixes)
+        self._lookups = Lookups(pages, store, residents, post)
         self._loader = Loader(pages, store, residents, post)
         self._saver = Saver(pages, store, residents, model, post)
-        self._ledger = Ledger(store, residents, self._saver)
-        self._evictor = Evictor(pages, residents, self._saver)
-        self._fetcher = Fetcher(shared, pages.spec, residents, model, post) if shared else None
+        self._evictor = Evictor(pages, residents, self._saver, self._has_disk)
+        self._fetcher = None
+        if shared:
+            self._fetcher = Fetcher(shared, pages.spec, self.tag, model, post, self._close_lookup)
+        self._order = TurnOrder()
+        self._prefetches = config.prefetch
+        self.keeper = Keeper(pages, store, residents, self._saver, self._order, model.name)
+        self._unadmitted: set[Turn] = set()  # those that have been looked up, and have no memory
         self._admitted: list[Turn] = []
-        self._order = TurnOrder() if config.prefetch else None
         if store.trouble:
             self._saver.warn(store.trouble)
 
@@ -72,24 +77,19 @@ class Tiers:
 
         Raises CapacityError if it cannot fit even alone.
         """
-        if not turn.opened:
-            self._open(turn)
-        if turn.admitted:
-            pages = list(turn.sequence.held())
-            if not (failures := {page.failure for page in pages if page.failure}):
-                return "ready" if all(page.ready for page in pages) else "loading"
-            turn.unreadable.update(failures)
-            turn.cache = None if len(turn.chain) == len(turn.prompt.tokens) else turn.cache
-            self.release(turn, for_good=False)
-        if turn.fetching or self._is_following(turn):
+        if not turn.found:
+            self._lookups.want(turn)
+            return "later"
+        if turn.lease and (progress := self._loading_progress(turn)):
+            return progress
+        self._unadmitted.add(turn)
+        if self._is_following(turn):
             return "later"
         branches = turn.agent.near(turn.lookup.digests)
-        hit, places = self._find(turn, branches)
+        hit = self._find(turn, branches)
         if (self._fetcher and self._fetcher.delays(turn, branches, hit)) or self._follow(turn, hit):
             return "later"
-        if not (pages_and_marks := self._reserve(turn, hit, places)):
-            return "no room"
-        return self._start(turn, hit, branches, *pages_and_marks)
+        return self._start(turn, hit, branches)
 
     def make_room(self, demand: Demand) -> Room:
         """Find the slots by which admitted turns are to grow in a step."""
@@ -100,82 +100,78 @@ class Tiers:
 
         `finished` is its messages with the reply, unless it was cut short.
         """
-        if not turn.admitted or turn.agent.erased:
+        if not turn.lease or turn.agent.erased or turn.discarded:
             return
-        if not finished and turn.sequence.length <= turn.resumed_at:
+        if not finished and turn.sequence.length <= turn.lease.resumed_at:
             return
         owed = bool(finished) and not turn.background
-        if owed and turn.cache:
-            turn.agent.reason = turn.cache.reason
         try:
             turn.sequence.finish()
-            held, replaced = self._branch(turn, finished or turn.prompt.messages)
+            messages = finished or turn.prompt.messages
+            resident, replaced = branch_of(turn, messages, self.pages.spec, self.tag)
         except Exception as error:  # noqa: BLE001  such as no memory, and the reply is not at fault
             log.warning("a turn of %r could not be kept: %r", turn.agent.name.agent, error)
             if owed:
-                self._ledger.lose(turn.agent.name, error)
+                self.keeper.lose(turn.agent.name, error)
             return
-        self.residents.commit(held, replaced, used=not turn.background)
-        self._ledger.save(held, finished=owed)
+        reason = turn.cache.reason if turn.cache and not turn.background else None
+        self._residents.commit(resident, replaced, reason)
+        self.keeper.keep(resident, replaced, turn.lookup.epoch, finished=owed)
+        for other in (turn, *self._unadmitted):
+            if self._has_disk and other.agent is turn.agent:  # it may be on disk by their turn
+                other.lookup.stored.update(resident.branch.entries)
+
+    def discard(self, turn: Turn) -> None:
+        """Let a turn go on, but keep nothing of it."""
+        turn.discarded = True
 
     def release(self, turn: Turn, *, for_good: bool = True) -> None:
         """Take back a turn's memory. Unless that is `for_good`, it may be admitted again."""
-        if turn.admitted:
+        if turn.lease:
             self._admitted.remove(turn)
             turn.sequence.release()
-            del turn.sequence
-        if for_good and turn.opened:  # a caller may keep it, which must not keep the pools alive
-            turn.agent.users -= 1
-            turn.follows = turn.fetch = None
-            del turn.agent
+            turn.lease = None
+        if for_good:  # a caller may keep it, which must not keep the pools alive
+            self._lookups.cancel(turn)
+            self._close_lookup(turn)
 
     def prefetch(self, name: Name) -> list[Page] | Room:
         """Start loading an agent's latest branch, unless that would cost an admitted turn.
 
         Returns its pages, or why there is no room for them.
         """
-        if not (held := self.residents.get(name).latest):
+        agent = self._residents.agents.get(name)
+        if not agent or not (resident := agent.latest):
             return []
-        places = self._loader.locate(list(held.needs))
-        entries = {k: end for k, end in held.needs.items() if k in places or k in self.pages.index}
+        entries = resident.needs
+        if not self._has_disk:
+            entries = {key: end for key, end in entries.items() if key in self.pages.index}
         size = sum(self.pages.pool_of(key, end).page_bytes for key, end in entries.items())
-        if not self._evictor.fits(size, entries, self._admitted):
+        if not self._evictor.fits(size, entries, self._leases()):
             return "full"
-        pages = self._acquire(entries, places, held)
+        pages = self._acquire(entries, resident)
         if isinstance(pages, str):
             return pages
-        self.residents.load(held, pages)
-        self.residents.touch(held)
+        self._residents.load(resident, pages)
+        self._residents.touch(resident)
         return list(pages.values())
 
     def tick(self) -> float | None:
         """Do the background work that is due. Returns the seconds until there is more, if any."""
-        if self._order and (name := self._order.predict()):
-            with contextlib.suppress(StorageError):
-                if self.prefetch(name) == "wait":
-                    return self._saver.tick()
-            self._order.speaking = None
+        self._lookups.tick()
+        if self._prefetches and (name := self._order.predict()):
+            if self.prefetch(name) == "wait":
+                return self._saver.tick()
+            self._order.loaded()
         self._evictor.keep_within_budget()
         return self._saver.tick()
-
-    def flush(self, done: "Future[None]") -> None:
-        """Fail `done` unless every turn since the last flush would be restored."""
-        self._ledger.flush(done)
-
-    def save(self, done: "Future[None]", name: Name | None = None) -> None:
-        """Save all, and fail `done` only if the disk refuses a turn of `name`, or of anyone."""
-        self._ledger.settle(done, name)
-
-    def erase(self, name: Name, *, done: bool) -> None:
-        self.residents.erase(name, done=done)
-        self._ledger.forget(name)
 
     @property
     def saving(self) -> bool:
         return bool(self._saver.writing)
 
     def close(self) -> None:
-        for part in (self._loader, self._saver, self._fetcher):
+        for part in (self._lookups, self._loader, self._saver, self._fetcher):
             if part:
                 part.close()
 
@@ -184,55 +180,60 @@ class Tiers:
         yield from (*self.pages.loading, *self._saver.writing.values())
         for turn in self._admitted:
             yield from turn.sequence.held()
-        for agent in self.residents.agents.values():
+        for agent in self._residents.agents.values():
             assert agent.memory_bytes == bytes_of(agent.pages)
-            for held in agent.held.values():
-                yield from held.pages.values()
+            for resident in agent.branches.values():
+                yield from resident.pages.values()
 
     def no_room(self, turn: Turn) -> CapacityError:
         size = peak_bytes(self.pages.spec, len(turn.chain), self._chunk)
-        pinned = bytes_of(set(self.residents.pinned_pages()))
         cause = f"memory_budget is {format_size(self.pages.budget)}"
-        cause += f" and pinned agents hold {format_size(pinned)} of it"
-        if size + pinned <= self.pages.budget:
+        if size <= self.pages.budget:
             cause = "the device has no more to give"
         need = f"{len(turn.chain)} tokens need {format_size(size)} of cache memory"
         return CapacityError(f"{need}, but {cause}")
 
-    def _open(self, turn: Turn) -> None:
-        prompt = turn.prompt
-        agent, lookup = self.residents.look_up(prompt.name, prompt.messages, turn.created)
-        turn.agent, turn.lookup = agent, lookup
-        turn.chain = Chain(self.residents.root(agent), prompt.tokens, prompt.fences)
-        agent.users += 1
-        if not turn.background:
-            for branch in continued(agent.near(lookup.digests), prompt.tokens):
-                lookup.resumes = True
-                self.residents.touch(agent.held[branch.id])
-            if self._order:
-                self._order.note(turn)
+    def _leases(self) -> list[Lease]:
+        return [turn.lease for turn in self._admitted if turn.lease]
 
-    def _find(self, turn: Turn, branches: list[Branch]) -> tuple[Hit, dict[bytes, Location]]:
-        """Return the turn's longest cached prefix, and where its parts on disk lie."""
-        places: dict[bytes, Location] = {}
+    def _close_lookup(self, turn: Turn) -> None:
+        """If the turn is admitted after this, it is looked up again."""
+        if turn.found:
+            self._residents.close(turn.agent)
+        self._unadmitted.discard(turn)
+        turn.found = turn.follows = None
+
+    def _loading_progress(self, turn: Turn) -> Admission | None:
+        """None if a page has failed to load. The turn must then start again without it."""
+        pages = list(turn.sequence.held())
+        failed = [page for page in pages if page.failure is not None]
+        if not failed:
+            return "ready" if all(page.ready for page in pages) else "loading"
+        lookup = turn.lookup
+        lookup.stored.difference_update(page.key for page in failed)
+        lookup.load_failure = max(lookup.load_failure, *(page.failure or "" for page in failed))
+        if len(turn.chain) == len(turn.prompt.tokens):  # it has not begun to reply
+            turn.cache = None
+        self.release(turn, for_good=False)
+        return None
+
+    def _find(self, turn: Turn, branches: list[Branch]) -> Hit:
+        """Return the turn's longest prefix that is in memory or on disk."""
+        stored = turn.lookup.stored
+        index = self.pages.index
 
         def available(keys: list[bytes]) -> list[bytes]:
-            try:
-                found = self._loader.locate(keys)
-                places.update({k: p for k, p in found.items() if p.file not in turn.unreadable})
-            except StorageError:
-                turn.lookup.loss = explain.UNREADABLE
-            return [key for key in keys if key in self.pages.index or key in places]
+            return [key for key in keys if key in index or key in stored]
 
         if turn.agent.name.is_default:  # a page cut where the texts part would show that place
             branches = [branch for branch in branches if explain.is_own(turn, branch)]
-        spec, marks = self.pages.spec, turn.prompt.marks
-        return longest_prefix(spec, turn.chain, turn.limit, branches, marks, available), places
+        spec = self.pages.spec
+        return longest_prefix(spec, turn.chain, turn.limit, branches, turn.prompt.marks, available)
 
     def _is_following(self, turn: Turn) -> bool:
         if turn.follows:
             leader, end = turn.follows
-            if leader.admitted and leader.sequence.length < end:
+            if leader.lease and leader.sequence.length < end:
                 return True
             turn.follows = None
         return False
@@ -250,90 +251,44 @@ class Tiers:
                     return True
         return False
 
-    def _reserve(
-        self, turn: Turn, hit: Hit, places: dict[bytes, Location]
-    ) -> tuple[dict[bytes, Page], tuple[int, ...]] | None:
-        """Take the hit's pages if the whole turn fits. Also returns the checkpoints that do."""
-        spec, length, marks = self.pages.spec, len(turn.chain), turn.prompt.marks
-        turn.peak_bytes = peak_bytes(spec, length, self._chunk, len(marks))
-        if marks and not self._evictor.fits(turn.peak_bytes, hit.entries, []):
-            marks, turn.peak_bytes = (), peak_bytes(spec, length, self._chunk)
+    def _start(self, turn: Turn, hit: Hit, branches: list[Branch]) -> Admission:
+        """Take the hit's pages, if the whole turn fits."""
+        spec = self.pages.spec
+        marks = turn.prompt.marks
+        peak = peak_bytes(spec, len(turn.chain), self._chunk, len(marks))
+        if marks and not self._evictor.fits(peak, hit.entries, []):  # it goes without checkpoints
+            marks = ()
+            peak = peak_bytes(spec, len(turn.chain), self._chunk)
         # Alone, it may as well try: the estimate is an upper bound.
-        if self._admitted and not self._evictor.fits(turn.peak_bytes, hit.entries, self._admitted):
-            return None
-        pages = self._acquire(hit.entries, places, None)
+        if self._admitted and not self._evictor.fits(peak, hit.entries, self._leases()):
+            return "no room"
+        pages = self._acquire(hit.entries)
         if pages == "full" and not self._admitted:
             raise self.no_room(turn)
-        return None if isinstance(pages, str) else (pages, marks)
+        if isinstance(pages, str):
+            return "no room"
+        turn.lease = Lease(CachedSequence(self.pages, turn.chain), hit.position, peak)
+        turn.sequence.resume(hit, pages)
+        turn.sequence.aim_for(marks)
+        self._unadmitted.discard(turn)
+        self._admitted.append(turn)
+        loading = not all(page.ready for page in pages.values())
+        if turn.cache is None:  # else it was preempted, and is back
+            turn.cached_tokens = explain.reported_tokens(turn, branches, hit)
+            turn.cache = explain.cache_info(spec, turn, branches, hit, loading)
+            if not turn.background:
+                self._order.note(turn)
+        return "loading" if loading else "ready"
 
     def _acquire(
-        self, entries: Entries, places: dict[bytes, Location], prefetched: Held | None
+        self, entries: Entries, prefetched: ResidentBranch | None = None
     ) -> dict[bytes, Page] | Room:
         """Return a reference to each entry's page, some perhaps still loading, or why not."""
         index = self.pages.index
         hot = {key: self.pages.hold(index[key]) for key in entries if key in index}
         cold = {key: end for key, end in entries.items() if key not in hot}
-        if (room := self._evictor.make_room(self._loader.demand(cold), prefetched)) != "ready":
+        room = self._evictor.make_room(self._loader.demand(cold), prefetched)
+        if room != "ready":
             self.pages.release(hot.values())
             return room
-        return hot | self._loader.load(cold, places)
-
-    def _start(
-        self,
-        turn: Turn,
-        hit: Hit,
-        branches: list[Branch],
-        pages: dict[bytes, Page],
-        marks: Collection[int],
-    ) -> Admission:
-        turn.sequence = CachedSequence(self.pages, turn.chain)
-        turn.sequence.resume(hit, pages)
-        turn.sequence.aim_for(list(marks))
-        turn.resumed_at = hit.position
-        self._admitted.append(turn)
-        loading = not all(page.ready for page in pages.values())
-        if turn.cache is None:  # else it was moved out for a while, and is back
-            turn.cached_tokens = explain.reported_tokens(turn, branches, hit)
-            turn.cache = explain.cache_info(self.pages.spec, turn, branches, hit, loading)
-        return "loading" if loading else "ready"
-
-    def _branch(self, turn: Turn, messages: list[dict[str, Any]]) -> tuple[Held, list[Branch]]:
-        """Return the turn's branch, and those that it replaces."""
-        agent, prompt, chain, spec = turn.agent, turn.prompt, turn.chain, self.pages.spec
-        tokens = chain.tokens[: turn.sequence.length].copy()
-        near = agent.near(turn.lookup.digests)
-        replaced = continued(near, tokens)
-        checkpoints = _checkpoints(turn, near)
-        entries = needs = chain.entries(spec, len(tokens))
-        for position in checkpoints:
-            entries = entries | chain.entries(spec, position)
-        # The time is also a version, so it rises even for an idle prefill, or if the clock is set.
-        after = math.nextafter(agent.latest.branch.last_used if agent.latest else 0, math.inf)
-        branch = Branch(
-            name=agent.name,
-            tag=self.residents.tag,
-            salt=agent.salt,
-            tokens=tokens,
-            stem=min(prompt.stem(), len(tokens)),
-            checkpoints=checkpoints,
-            entries=entries,
-            messages=messages,
-            rendering=prompt.rendering,
-            last_used=after if turn.background and agent.latest else max(after, time.time()),
-            resumed=turn.lookup.resumes or any(branch.resumed for branch in replaced),
-            fences=prompt.fences,
-        )
-        if replaced:
-            branch = dataclasses.replace(branch, id=replaced[0].id)
-        return Held(agent, branch, needs), replaced
-
-
-def _checkpoints(turn: Turn, branches: list[Branch]) -> tuple[int, ...]:
-    """Return for each mark the latest checkpoint at or before it, new or inherited."""
-    known = set(turn.sequence.checkpoints)
-    for branch in branches:
-        common = common_length(branch.tokens, turn.chain.tokens)
-        known.update(position for position in branch.checkpoints if position <= common)
-    marks = (min(mark, turn.sequence.length) for mark in turn.prompt.marks)
-    latest = {max((p for p in known if p <= mark), default=0) for mark in marks}
-    return tuple(sorted(latest - {0}))
+        return hot | self._loader.load(cold)

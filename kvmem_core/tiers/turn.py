@@ -1,15 +1,14 @@
 """A request as the tiers see it: a prompt, and the cache that it is given."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvmem_core.cache.branch import Name
 from kvmem_core.cache.keys import Chain, Fences, Tokens
+from kvmem_core.cache.naming import Name
 from kvmem_core.cache.sequence import CachedSequence
-from kvmem_core.remote.download import Fetch
-from kvmem_core.tiers.agent import Agent, Lookup
+from kvmem_core.tiers.agent import ResidentAgent
 from kvmem_core.types import CacheInfo
 
 
@@ -27,6 +26,31 @@ class Conversation:
 
 
 @dataclass(eq=False)
+class Lookup:
+    """What the store and memory knew of a turn's conversation."""
+
+    agent: ResidentAgent
+    chain: Chain
+    salt: str
+    digests: Sequence[int]
+    epoch: int | None  # the agent's at that time; None if the store could not be read
+    stored: set[bytes]  # keys worth trying on disk. One that is not there fails to load.
+    resumes: bool = False  # the conversation has had a turn before
+    other_model: bool = False  # the agent's latest turn ran on another model
+    loss: str = ""  # why its stored branch cannot be used, if that is known
+    load_failure: str = ""  # why some of its pages did not load
+
+
+@dataclass(eq=False)
+class Lease:
+    """The memory of an admitted turn."""
+
+    sequence: CachedSequence
+    resumed_at: int
+    peak_bytes: int
+
+
+@dataclass(eq=False)
 class Turn:
     """Only the tiers write to it. The scheduler reads it, and advances its sequence."""
 
@@ -35,34 +59,36 @@ class Turn:
     background: bool = False  # the engine's own prefill, which is no use of the agent
     created: float = field(default_factory=time.monotonic)
 
-    # From the first `admit`.
-    agent: Agent = field(init=False)
-    chain: Chain = field(init=False)
-    lookup: Lookup = field(init=False)
-    cache: CacheInfo | None = None
+    found: Lookup | None = None  # from its lookup until it ends
+    lease: Lease | None = None  # while it has memory
+    cache: CacheInfo | None = None  # from its first admission
     cached_tokens: int = 0
-    unreadable: dict[str, str] = field(default_factory=dict)  # file names, and why
+    discarded: bool = False  # its conversation was erased, so nothing of it is kept
 
-    # While it has memory.
-    sequence: CachedSequence = field(init=False)
-    resumed_at: int = 0
-    peak_bytes: int = 0
-
-    # While it waits for its prefix to be computed or fetched.
-    follows: "tuple[Turn, int] | None" = None
-    fetch: Fetch | None = None
-    fetching: bool = False
-    fetched: set[bytes] = field(default_factory=set)
+    follows: "tuple[Turn, int] | None" = None  # a turn that computes its prefix, and up to where
+    asked_shared_tier: bool = False
+    fetched: set[bytes] = field(default_factory=set)  # the keys that the shared tier brought
+    fetch_problem: str = ""
 
     @property
-    def opened(self) -> bool:
-        return "agent" in vars(self)
+    def lookup(self) -> Lookup:
+        assert self.found
+        return self.found
 
     @property
-    def admitted(self) -> bool:
-        return "sequence" in vars(self)
+    def agent(self) -> ResidentAgent:
+        return self.lookup.agent
+
+    @property
+    def chain(self) -> Chain:
+        return self.lookup.chain
+
+    @property
+    def sequence(self) -> CachedSequence:
+        assert self.lease
+        return self.lease.sequence
 
     @property
     def limit(self) -> int:
         """The furthest that it can resume: logits take one token at least."""
-        return len(self.chain) - self.generates
+        return len(self.chain if self.found else self.prompt.tokens) - self.generates

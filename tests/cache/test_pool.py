@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from kvmem_core.cache.pages import Seal
-from kvmem_core.cache.pool import Memory, Pool
+from kvmem_core.cache.pool import Pool, PoolSet
 from tests.cache.fake import Slots, pages_of
 
 
 def memory_of(budget, *sizes):
-    return Memory([Pool(Slots(size)) for size in sizes], budget)
+    return PoolSet([Pool(Slots(size)) for size in sizes], budget)
 
 
 def test_pages_keep_their_bytes_through_growth_and_trimming():
@@ -43,7 +43,7 @@ def test_spare_slots_are_taken_back_only_beyond_the_tolerated_waste():
 
 
 def test_a_spare_share_saves_resizes_and_outlasts_a_rest():
-    memory = Memory([used := Pool(Slots(10)), unused := Pool(Slots(10))], 10_000, 1 / 20)
+    memory = PoolSet([used := Pool(Slots(10)), unused := Pool(Slots(10))], 10_000, 1 / 20)
     capacities = set()
     for _ in range(45):
         memory.provide(Counter({used: 1}))

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from kvmem_core.cache.branch import Branch, Name, message_digests
+from kvmem_core.cache.branch import Branch, message_digests
 from kvmem_core.cache.keys import Chain
+from kvmem_core.cache.naming import Name
 from kvmem_core.cache.prefix import longest_prefix
 from tests.cache.fake import DENSE, RECURRENT, WINDOWED
 
@@ -64,7 +65,7 @@ def test_digests_follow_the_messages_up_to_the_reply():
     def digests(*texts, name=NAME):
         roles = ["user", "assistant"] * 2
         pairs = zip(roles, texts, strict=False)
-        return message_digests(name, "tag", [{"role": r, "content": t} for r, t in pairs])
+        return message_digests(name, "tag", [{"role": r, "content": t} for r, t in pairs], {})
 
     assert digests("a", "b") == digests("a") == digests("a", "b", "c")[:1]
     assert digests("a", "b", "c")[2] != digests("a", "x", "c")[2]

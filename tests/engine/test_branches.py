@@ -1,12 +1,16 @@
 """Conversations are kept until a budget needs the room, and the reason says when one was not."""
 
 import contextlib
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from kvmem import Engine, StorageError
-from kvmem_core.store import agents, catalog
+from kvmem_core.store import branches
+from kvmem_core.store.database import Database
+from kvmem_core.store.journal import StoredBranch
 from kvmem_core.store.store import Store
 from tests.helpers import check, follow_up, inside
 from tests.store.fake import branch_of, save
@@ -31,23 +35,32 @@ def test_forty_unnamed_conversations_all_resume(tiny, tmp_path, architecture):
             check(engine)
 
 
-def test_a_turn_reads_no_more_of_the_catalog_as_branches_grow(tiny, tmp_path):
+def test_a_turn_reads_no_more_of_the_catalog_as_branches_grow(tiny, tmp_path, monkeypatch):
+    steps, transaction = [], Database.transaction
+
+    @contextlib.contextmanager
+    def counting(database, **options):
+        with transaction(database, **options) as sql:
+            sql.set_progress_handler(lambda: steps.append(None), 10)
+            yield sql
+
     def instructions(count):
-        with contextlib.closing(Store(tmp_path, 1 << 30)) as store, store.changing() as sql:
-            for n in range(count):
-                catalog.write_branch(sql, branch_of("a", [SYSTEM, str(n)], 9, id=str(n)))
+        with contextlib.closing(Store(tmp_path, 1 << 30)) as store:
+            stored = [
+                StoredBranch(branch_of("a", [SYSTEM, n], 9, id=n)) for n in map(str, range(count))
+            ]
+            store._folder.change(lambda sql: [branches.write(sql, store._files, b) for b in stored])
         with Engine(tiny(), cache_dir=tmp_path) as engine:
             messages = conversation(SYSTEM, str(count))
             messages = follow_up(messages, ask(engine, messages, agent="a"), "more")
             engine.flush()
-            steps, database = [], engine._worker.store.database
-            for transaction in (database.reading, database.writing):
-                with transaction() as sql:
-                    sql.set_progress_handler(lambda: steps.append(None), 10)
+            steps.clear()
             ask(engine, messages, agent="a")
             engine.flush()
             return len(steps)
 
+    monkeypatch.setattr(Database, "transaction", counting)
+    monkeypatch.setattr("kvmem_core.store.disk.sync", lambda descriptor: None)
     assert instructions(40) * 1.2 > instructions(2000) > 0
 
 
@@ -76,7 +89,7 @@ def test_a_disk_full_of_idle_conversations_still_admits_new_ones(tmp_path):
             save(store, branch_of(f"old{n}", ["hi"], last_used=time.time() - 3600), 4000)
         for n in range(3):
             save(store, branch_of(f"new{n}", ["hi"], resumed=False), 4000)
-        kept = [info.id for info in agents.list_agents(store, None)]
+        kept = [info.id for info in store.list_agents(None)]
     assert kept[:4] == ["new2", "new1", "new0", "old79"] and "old0" not in kept
 
 
@@ -84,9 +97,36 @@ def test_listing_agents_holds_up_no_turn(tiny, tmp_path):
     with Engine(tiny(), cache_dir=tmp_path) as engine:
         ask(engine, conversation(SYSTEM, "hi"), agent="a")
         engine.agents.evict("a")
-        with engine._worker.store.database.scanning():  # as a long listing does
+        with engine._worker.store._folder.database.transaction():  # as a long listing does
             assert ask(engine, conversation(SYSTEM, "hi"), agent="a").cache.source == "disk"
-        inside(
-            engine, lambda core: setattr(core.tiers.residents, "needs", None)
-        )  # hashes a history
+
+
+def test_a_long_step_holds_up_no_listing(tiny, tmp_path):
+    with Engine(tiny(), cache_dir=tmp_path) as engine, ThreadPoolExecutor() as pool:
+        ask(engine, conversation(SYSTEM, "hi"), agent="a")
+        began, go_on = threading.Event(), threading.Event()
+        step = pool.submit(inside, engine, lambda core: began.set() or go_on.wait(60))
+        began.wait()
         assert [info.tier for info in engine.agents.list()] == ["hot"]
+        go_on.set()
+        assert step.result()
+
+
+def test_the_worker_never_touches_the_store(tiny, tmp_path, monkeypatch):
+    threads, transaction = set(), Database.transaction
+
+    def noting(database, **options):
+        threads.add(threading.current_thread().name)
+        return transaction(database, **options)
+
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        monkeypatch.setattr(Database, "transaction", noting)
+        for name in "abab":
+            ask(engine, conversation(text(200, name), "hi"), agent=name)
+            engine.agents.evict(name)
+        engine.agents.prefetch("a")
+        engine.agents.fork("a", "c")
+        engine.agents.pin("c")
+        engine.agents.delete("a")
+        engine.flush()
+    assert "kvmem-lookup" in threads and "kvmem-worker" not in threads

@@ -50,7 +50,7 @@ def test_it_is_no_use_of_the_agent(tiny, tmp_path, monkeypatch):
         assert inside(engine, lambda core: len(core.idle.guesses)) == 1
         engine.flush()
         assert [info.id for info in engine.agents.list()] == ["later", "earlier"]
-        next_to_go = inside(engine, lambda core: core.tiers.residents.victim((), unsaved=True))
+        next_to_go = inside(engine, lambda core: core.tiers._evictor.victim(dirty=True))
         assert next_to_go.branch.name.agent == "earlier"
 
 

@@ -16,7 +16,7 @@ from tests.tiny import ask, conversation, text
 _PRELUDE = """
 import multiprocessing, os, signal, sys, threading, time
 import kvmem
-from kvmem_core.store import files
+from kvmem_core.store import page_file
 from tests.tiny import ask, conversation, text
 
 def start(folder=sys.argv[2]):
@@ -30,13 +30,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 
 _INTERRUPTED = """
-write = files.write_rows
+write = page_file.write
 def interrupting(*args):
     if engine.closed:
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.02)
     return write(*args)
-files.write_rows = interrupting
+page_file.write = interrupting
 engine = start()
 turns(engine, "abcdef")
 engine.close()

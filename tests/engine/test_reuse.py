@@ -101,8 +101,8 @@ def test_the_least_recent_agent_moves_to_disk_and_a_pinned_one_stays(tiny, stock
         reply = ask(engine, prompts["b"], agent="b")
         assert reply.cache.source == "disk"
         assert stock(tiny()).error(prompts["b"], reply) < ROUNDING
-        with pytest.raises(CapacityError, match=r"pinned agents hold 896\.0 KiB"):
-            ask(engine, conversation(text(1200), "hi"))
+        ask(engine, conversation(text(1200), "hi"))  # it fits only without the pinned agent
+        assert engine.agents.get("a").tier == "warm"
         with pytest.raises(CapacityError, match=r"2031 tokens need 4\.1 MiB.* is 2\.9 MiB"):
             ask(engine, conversation(text(2000), "hi"))
         check(engine)

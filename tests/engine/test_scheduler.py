@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from kvmem import CapacityError, Chunk
-from kvmem_core.cache.branch import Name
+from kvmem_core.cache.naming import Name
 from kvmem_core.config import Config
 from kvmem_core.engine.request import Request, Status
 from kvmem_core.engine.scheduler import Scheduler
@@ -60,6 +60,10 @@ class Bench:
         emit = self.events.setdefault(agent, []).append
         request = Request(Turn(prompt, True), Counting(reply), emit=emit)
         self.scheduler.add(request)
+        self.tiers.admit(request.turn)
+        self.tiers.tick()
+        while not request.turn.found:  # its lookup takes a step of its own
+            self.inbox.get(timeout=60)()
         return request
 
     def commit(self, plan, tokens=(7,)):

@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 from kvmem import Engine
-from kvmem_core.store import agents
 from kvmem_core.store.store import Store
 from tests.helpers import BOUNDS, follow_up
 from tests.tiny import Packing, ask, build, conversation, text
@@ -80,7 +79,7 @@ def main(count):
                     models[model][agent] = state
                     turns += 1
         with contextlib.closing(Store(folder, 1 << 40)) as store:
-            good, bad = agents.verify(store)
+            good, bad = store.verify()
             assert not bad and good == len(list(store.pages.iterdir()))
     print(
         f"{count} kills, {mid_write} during a write; {turns} turns flushed; {checked} resumes right"

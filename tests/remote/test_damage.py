@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
+from kvmem_core.errors import DamageError
 from kvmem_core.remote import bucket, entry, trouble, upload
-from kvmem_core.store.files import DamageError
 from tests.helpers import ROUNDING, check, page_files
 from tests.remote.helpers import Tap, entries, objects, turn, until, warnings
 from tests.tiny import ask, conversation, text
@@ -97,7 +97,7 @@ def test_an_entry_that_lies_never_changes_a_reply(machine, tiny, stock, shared):
     (path,) = entries(shared)
     stored, rng, sources = entry.unseal(path.read_bytes()), random.Random(1), set()
     engine = machine(kv_bits=16, share_prefixes=False)
-    tier, engine._worker.shared, engine._worker.store.outbox = engine._worker.shared, None, None
+    tier, engine._worker.shared, engine._worker.store.upload_to = engine._worker.shared, None, None
     try:  # without its tier, the engine deletes only here
         for _ in range(15):
             path.write_bytes(entry.seal(stored | mutated({"branches": stored["branches"]}, rng)))

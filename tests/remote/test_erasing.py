@@ -150,7 +150,7 @@ def test_gc_drops_unused_agents_and_finishes_a_deletion(machine, shared, command
     for path, data in erased.items():  # as if its writer had died just after the upload
         path.write_bytes(data)
     reader = machine()
-    reader._worker.store.outbox = None  # its turn is not to replace them
+    reader._worker.store.upload_to = None  # its turn is not to replace them
     assert ask(reader, messages, agent="erased").cache.source == "none"
     assert command("gc")["remote_freed_bytes"] == sum(map(len, erased.values()))
     turn(engine, STORY, "unused")

@@ -56,7 +56,7 @@ def test_a_local_history_asks_for_nothing(machine):
     engine = machine("a")
     engine.flush()
     tap = Tap(engine)
-    engine._worker.store.outbox = None  # so that every call would be a fetch's
+    engine._worker.store.upload_to = None  # so that every call would be a fetch's
     reply = ask(engine, messages, agent="a")
     edited = [*messages[:-1], {"role": "user", "content": text(200, 9)}]
     for prompt in (messages, edited, follow_up(edited, reply, text(500, 8))):
@@ -90,7 +90,7 @@ def test_probes_may_differ_by_rounding_and_no_more(machine, monkeypatch, factor,
     signature = Probe.signature.fget
     monkeypatch.setattr(Probe, "signature", property(lambda p: [x * factor for x in signature(p)]))
     b = machine()
-    assert len({inside(engine, lambda core: core.tiers.residents.tag) for engine in (a, b)}) == 2
+    assert len({inside(engine, lambda core: core.tiers.tag) for engine in (a, b)}) == 2
     reply, messages = turn(b, messages)
     assert reply.cache.source == source
     assert (ask(a, messages, agent="a").cache.source == "remote") == (source == "remote")

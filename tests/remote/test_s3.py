@@ -63,7 +63,7 @@ def test_replies_go_on_in_an_outage_and_uploads_catch_up(s3, machine, tiny, stoc
 def test_a_server_that_hangs_is_waited_for_once(s3, machine, monkeypatch, caplog):
     engine = machine(remote_cache=s3.url("frozen"))
     tap = Tap(engine)
-    engine._worker.store.outbox = None  # so that every `get` is a fetch's
+    engine._worker.store.upload_to = None  # so that every `get` is a fetch's
     with s3.frozen(), monkeypatch.context() as patch:
         patch.setattr(bucket, "PATIENCE_SECONDS", 0.2)
         for seed in range(3):

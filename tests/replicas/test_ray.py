@@ -15,7 +15,6 @@ import openai
 import pytest
 
 from kvmem import Client, Engine, EngineClosedError, InvalidRequestError
-from kvmem_core.store import agents as stored
 from kvmem_core.store.store import Store
 from tests.helpers import follow_up
 from tests.remote import s3 as seaweed
@@ -82,7 +81,7 @@ def holders(cluster, agent):
     found = []
     for pid, folder in cluster.caches().items():
         with contextlib.closing(Store(folder, 1 << 30)) as store:
-            found += [pid] * len(stored.list_agents(store, None, agent))
+            found += [pid] * len(store.list_agents(None, agent))
     return found
 
 

@@ -10,6 +10,7 @@ import xxhash
 
 from kvmem import Engine, InvalidRequestError, KVMemError, StorageError
 from tests.helpers import ROUNDING, check, folder_bytes, follow_up, page_files
+from tests.store.fake import contents
 from tests.tiny import ask, conversation, distributions, text
 
 FIRST = conversation(text(300), "hello")
@@ -19,10 +20,6 @@ FIRST = conversation(text(300), "hello")
 def engine(tiny, tmp_path):
     with Engine(tiny(), cache_dir=tmp_path / "cache") as engine:
         yield engine
-
-
-def contents(folder):
-    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
 def test_an_agent_moves_through_the_tiers(engine):
@@ -201,3 +198,29 @@ def test_files_are_for_their_owner_alone(engine, tmp_path):
     engine.agents.export("a", tmp_path / "export")
     for path in tmp_path.rglob("*"):
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
+
+
+def test_an_export_with_a_huge_header_is_refused_unparsed(engine, tmp_path, monkeypatch):
+    header = b"[" + b"{}," * 600_000 + b"0]"
+    (tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header)
+    monkeypatch.setattr("kvmem_core.store.archive.json.loads", pytest.fail)
+    with pytest.raises(StorageError, match="not an exported agent"):
+        engine.agents.import_(tmp_path / "file")
+
+
+def test_pinning_or_forking_a_cold_agent_leaves_it_cold(tiny, tmp_path):
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        ask(engine, FIRST, agent="a")
+    with Engine(tiny("qwen3"), cache_dir=tmp_path) as engine:
+        engine.agents.pin("a")
+        engine.agents.fork("a", "b")
+        assert [(info.tier, info.model) for info in engine.agents.list()] == [("cold", tiny())] * 2
+
+
+def test_a_default_id_has_a_label(tiny, tmp_path):
+    for _ in range(2):
+        with Engine(tiny(), cache_dir=tmp_path) as engine:
+            if not engine.agents.list():
+                ask(engine, conversation("You are\n a nurse.", "hi"))
+                ask(engine, FIRST, agent="named")
+            assert [info.label for info in engine.agents.list()] == ["", "You are a nurse."]

@@ -8,15 +8,15 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from kvmem import Engine
-from kvmem_core.store import agents, placement
+from kvmem_core.cache.naming import Name
+from kvmem_core.store import placement
 from kvmem_core.store.database import Database
 from kvmem_core.store.store import Store
-from tests.helpers import BOUNDS, ROOT, ROUNDING, follow_up, page_files
+from tests.helpers import BOUNDS, ROOT, ROUNDING, follow_up
 from tests.tiny import ask, conversation, text
 
 WAL_HEADER, WAL_FRAME = 32, 24 + 4096
@@ -33,17 +33,19 @@ class Crashes:
 
     def __init__(self, folder, patch):
         self.folder, self.images, self._seen = folder, [], set()
-        self._durable = {path.name for path in page_files(folder)}  # names that survive power loss
-        self._synced = {path.stat().st_ino for path in page_files(folder)}
-        for name in ("write", "pwrite", "fsync", "replace", "unlink"):
+        self._names = self._listing()  # those that survive a power loss, with their inodes
+        self._synced = {inode: read(folder / name) for name, inode in self._names.items()}
+        for name in ("write", "pwrite", "fsync", "ftruncate", "replace", "unlink"):
             patch.setattr(os, name, self._around(name, getattr(os, name)))
         patch.setattr("kvmem_core.store.disk.sync", os.fsync)
-        writing = Database.writing
+        transaction = Database.transaction
 
         @contextlib.contextmanager
-        def committing(database):
-            with writing(database) as sql:
+        def committing(database, write=False):
+            with transaction(database, write=write) as sql:
                 yield sql
+                if not write:
+                    return
                 before = self._files()
             # SQLite writes for itself, so its commit is cut at each frame afterwards.
             log = self._files()["catalog.sqlite-wal"]
@@ -54,16 +56,14 @@ class Crashes:
                 self._keep(before | {"catalog.sqlite-wal": log[:end]})
             self._snapshot()
 
-        patch.setattr(Database, "writing", committing)
+        patch.setattr(Database, "transaction", committing)
 
     def _around(self, name, function):
         def call(*args, **kwargs):
             self._snapshot()
             result = function(*args, **kwargs)
             if name == "fsync":
-                self._synced.add(inode := os.fstat(args[0]).st_ino)
-                if inode == (self.folder / "pages").stat().st_ino:
-                    self._durable = {path.name for path in page_files(self.folder)}
+                self._note_sync(os.fstat(args[0]).st_ino)
             self._snapshot()
             return result
 
@@ -76,14 +76,29 @@ class Crashes:
     def _snapshot(self):
         killed = self._files()
         self._keep(killed)
-        powerless = {}
-        for name, data in killed.items():
-            if not name.startswith("pages/"):
-                powerless[name] = data
-            elif Path(name).name in self._durable:
-                synced = (self.folder / name).stat().st_ino in self._synced
-                powerless[name] = data if synced else bytes(len(data))
+        powerless = {name: data for name, data in killed.items() if "/" not in name}
+        powerless |= {name: self._synced.get(inode, b"") for name, inode in self._names.items()}
         self._keep(powerless)
+        for name in [name for name in killed if name.endswith(".branch")]:  # a torn append
+            if len(powerless.get(name, killed[name])) < len(killed[name]):
+                self._keep(powerless | {name: killed[name][:-20]})
+
+    def _listing(self):
+        """The files in the subfolders. SQLite syncs its own."""
+        paths = [path for path in self.folder.glob("*/**/*") if path.is_file()]
+        return {str(path.relative_to(self.folder)): path.stat().st_ino for path in paths}
+
+    def _note_sync(self, inode):
+        """Syncing a file keeps its bytes, and syncing a folder its names."""
+
+        def is_inside(name):
+            return (self.folder / name).parent.stat().st_ino == inode
+
+        present = self._listing()
+        for name in (name for name in present if present[name] == inode):
+            self._synced[inode] = read(self.folder / name)
+        self._names = {name: node for name, node in self._names.items() if not is_inside(name)}
+        self._names |= {name: node for name, node in present.items() if is_inside(name)}
 
     def _keep(self, image):
         if (key := hash(tuple(sorted(image.items())))) not in self._seen:
@@ -116,12 +131,13 @@ def test_a_crash_anywhere_in_a_save(
         shutil.rmtree(crashed, ignore_errors=True)
         (crashed / "pages").mkdir(parents=True)
         for name, data in image.items():
+            (crashed / name).parent.mkdir(parents=True, exist_ok=True)
             (crashed / name).write_bytes(data)
         with contextlib.closing(Store(crashed, 1 << 30)) as store:
-            good, bad = agents.verify(store)
+            good, bad = store.verify()
             assert (len(os.listdir(crashed / "pages")), bad) == (good, [])  # leftovers are swept
-            (branch,) = agents.branches(store, ("default", "a"))
-            assert store.locate(list(branch.entries)).keys() == branch.entries.keys()
+            (branch,) = store.branches(Name("default", "a"))
+            assert store.pages.sizes(list(branch.entries)).keys() == branch.entries.keys()
         # Images that recover to the same files and the same branch give the same answer.
         if (state := (branch.last_used, *sorted(os.listdir(crashed / "pages")))) not in states:
             states.add(state)
@@ -161,7 +177,7 @@ def test_a_turn_is_saved_with_no_flush_and_no_close(tiny, tmp_path, how):
         if how == signal.SIGKILL:  # only the background save can have done it
             with contextlib.closing(Store(tmp_path, 1 << 30)) as store:
                 for attempt in itertools.count():
-                    if agents.list_agents(store, None, "a"):
+                    if store.list_agents(None, "a"):
                         break
                     assert attempt < 600
                     time.sleep(0.1)

@@ -5,11 +5,12 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from kvmem import Engine, EngineClosedError, StorageError
-from kvmem_core.store import agents, disk, files
+from kvmem_core.store import disk, page_file
 from kvmem_core.store.store import Store
 from kvmem_core.tiers import eviction
 from tests.helpers import check, inside, page_files
@@ -73,7 +74,7 @@ def test_a_folder_that_refuses_at_the_start_is_used_once_it_is_back(tiny, tmp_pa
         away.rename(folder.parent)
         assert ask(engine, talk("old"), agent="old").cache.source == "disk"
         store, deadline = Store(folder, 1 << 30), time.monotonic() + 60
-        while not agents.list_agents(store, None, "new"):  # with no flush to ask for it
+        while not store.list_agents(None, "new"):  # with no flush to ask for it
             assert time.monotonic() < deadline
             time.sleep(0.05)
         store.close()
@@ -84,7 +85,7 @@ def test_a_folder_that_refuses_at_the_start_is_used_once_it_is_back(tiny, tmp_pa
 def test_a_refused_turn_that_then_leaves_memory_is_still_reported(tiny, tmp_path, monkeypatch):
     with Engine(tiny(), cache_dir=tmp_path, memory_budget="800KiB") as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(files, "write_rows", refuse)
+            patch.setattr(page_file, "write", refuse)
             for name in "abcd":
                 ask(engine, talk(name), agent=name)
         with pytest.raises(StorageError, match=r"'a'.*No space") as raised:
@@ -95,8 +96,8 @@ def test_a_refused_turn_that_then_leaves_memory_is_still_reported(tiny, tmp_path
 
 
 def test_a_turn_that_a_stalled_disk_costs_is_reported(tiny, tmp_path, monkeypatch):
-    go_on, write = threading.Event(), files.write_rows
-    monkeypatch.setattr(files, "write_rows", lambda *args: go_on.wait() and write(*args))
+    go_on, write = threading.Event(), page_file.write
+    monkeypatch.setattr(page_file, "write", lambda *args: go_on.wait() and write(*args))
     monkeypatch.setattr(eviction, "SAVE_PATIENCE_SECONDS", 0.05)
     with Engine(tiny(), cache_dir=tmp_path, memory_budget="1MiB") as engine:
         try:
@@ -128,13 +129,12 @@ def test_any_error_in_a_save_is_reported_and_erases_nothing(tiny, tmp_path, monk
         ask(engine, talk("a"), agent="a")
         engine.flush()
         with monkeypatch.context() as patch:
-            patch.setattr("kvmem_core.store.catalog.touch_agent", fail)  # inside the transaction
+            patch.setattr("kvmem_core.store.catalog.put_branch", fail)  # inside the transaction
             ask(engine, talk("b"), agent="b")
             with pytest.raises(StorageError, match="'b'"):
                 engine.flush()
             engine.agents.evict("a")  # another agent's trouble is not in its way
         engine.flush()
-    assert not list(tmp_path.glob("catalog.damaged-*"))
     assert all(restores(tiny(), tmp_path, talk(name), name) for name in "ab")
 
 
@@ -150,13 +150,40 @@ def test_a_worker_that_dies_still_saves_the_finished_turns(tiny, tmp_path, monke
 
 def test_a_forked_child_does_not_keep_the_write_lock(tmp_path):
     reading, writing = os.pipe()
-    with disk.write_lock(tmp_path / "lock"):
+    with disk.write_lock(tmp_path / "lock", bool):
         if not (child := os.fork()):
             os.read(reading, 1)
             os._exit(0)
     try:
-        with disk.write_lock(tmp_path / "lock", wait=False) as interrupted:
+        with disk.write_lock(tmp_path / "lock", bool) as interrupted:
             assert not interrupted
     finally:
         os.write(writing, b"x")
         os.waitpid(child, 0)
+
+
+@pytest.mark.parametrize("action", ["delete", "import"])
+def test_a_turn_that_races_with_a_delete_or_an_import_fails_no_flush(
+    tiny, tmp_path, monkeypatch, action
+):
+    with Engine(tiny(), cache_dir=tmp_path / "cache") as engine:
+        ask(engine, talk("old"), agent="old")
+        engine.agents.export("old", tmp_path / "export")
+        began, go_on = threading.Event(), threading.Event()
+        name = "delete" if action == "delete" else "creating"
+        original = getattr(Store, name)
+        monkeypatch.setattr(Store, name, lambda *a: began.set() or (go_on.wait() and original(*a)))
+        monkeypatch.setattr("kvmem_core.tiers.saver.SAVE_DELAY_SECONDS", 3600)
+        with ThreadPoolExecutor() as pool:
+            if action == "delete":
+                other = pool.submit(engine.agents.delete, "old")
+            else:
+                other = pool.submit(engine.agents.import_, tmp_path / "export", id="new")
+            began.wait()
+            ask(engine, talk("racing"), agent="old" if action == "delete" else "new")
+            go_on.set()
+            other.result()
+        engine.flush()
+        if action == "import":
+            assert ask(engine, talk("old"), agent="new").cache.match == "exact"
+        check(engine)

@@ -6,15 +6,18 @@ import os
 import random
 import shutil
 import sqlite3
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from kvmem import Engine, StorageError
-from kvmem_core.store import agents, files, records
+from kvmem_core.store import page_file
 from kvmem_core.store.store import Store
+from kvmem_core.store.text_files import DiskFiles
 from tests.helpers import page_files
-from tests.store.fake import branch_of, is_whole, row_of, save
+from tests.store.fake import branch_of, is_whole, respond, row_of, save
 from tests.tiny import ask, conversation, text
 
 BRANCHES = [branch_of(f"agent-{n}", [text(6000 if n % 4 else 90, n)]) for n in range(24)]
@@ -26,8 +29,9 @@ def original(tmp_path_factory):
     with opened(folder) as store:
         for branch in BRANCHES:
             save(store, branch)
-            agents.pin(store, branch.name, True)
-        records.put(store, BRANCHES[1].name, "key", {"kept": True})
+            store.pin(branch.name, True)
+        respond(store, "agent-1", "first")
+        respond(store, "agent-1", "second", "first")
     return folder
 
 
@@ -56,57 +60,105 @@ def survivors(folder):
         return [branch.id for branch in BRANCHES if is_whole(store, branch)]
 
 
+def branch_file(folder, branch):
+    return folder / "agents" / branch.name.digest / f"{branch.id}.branch"
+
+
 def test_a_changed_text_costs_its_own_branch(folder, caplog):
-    catalog = folder / "catalog.sqlite"
-    change(catalog, catalog.read_bytes().index(text(90, 4).encode()) + 5)
+    path = branch_file(folder, BRANCHES[4])
+    change(path, path.read_bytes().index(text(90, 4).encode()) + 5)
     assert survivors(folder) == [branch.id for branch in BRANCHES if branch.id != "agent-4"]
     assert caplog.text.count("is damaged") == 1
     assert len(page_files(folder)) == len(BRANCHES)
 
 
-@pytest.mark.parametrize(
-    "place, data",
-    [(0, bytes(4096)), (18, b"\3"), (60, b"\1"), (4096, b"\xff" * 4096)],
-    ids=range(4),
-)
-def test_a_catalog_that_cannot_be_opened_is_set_aside_and_recovered_whole(folder, place, data):
-    change(folder / "catalog.sqlite", place, data)
-    damaged = (folder / "catalog.sqlite").read_bytes()
+def test_a_changed_turn_leaves_the_turns_before_it(folder, caplog):
+    first = BRANCHES[4]
     with opened(folder) as store:
-        agents.verify(store)
-        assert all(is_whole(store, branch) for branch in BRANCHES)
-        assert all(info.pinned for info in agents.list_agents(store, None))
-        assert records.get(store, "default", "key") == {"kept": True}
-        assert [path.read_bytes() for path in store.set_aside()] == [damaged]
-        agents.delete(store, BRANCHES[4].name)
-    assert not any(text(90, 4).encode() in p.read_bytes() for p in folder.glob("catalog*"))
+        save(store, branch_of("agent-4", [text(90, 4), "a later turn"], 300))
+        path = branch_file(folder, first)
+        change(path, path.read_bytes().index(b"a later turn"))
+        assert store.look_up(first.name, "tag").damaged
+        (left,) = store.branches(first.name)
+        assert (left.messages, len(left.tokens)) == (first.messages, 200)
+        assert store.verify()[1] == []
+    assert caplog.text.count("is damaged") == 1
 
 
-def test_commits_that_are_only_in_the_log_are_recovered(folder, tmp_path):
-    late = branch_of("late", ["hello"])
+def spoil(catalog, how):
+    size = catalog.stat().st_size
+    if how == "missing":
+        catalog.unlink()
+    else:
+        start = {"noise": 0, "noise behind the header": 4096}[how]
+        subprocess.run(  # closing it in this process would drop SQLite's locks
+            ["dd", f"of={catalog}", "bs=4096", f"seek={start // 4096}", "conv=notrunc"],
+            input=random.Random(0).randbytes(size - start),
+            capture_output=True,
+            check=True,
+        )
+
+
+@pytest.mark.parametrize("while_open", [False, True])
+@pytest.mark.parametrize("how", ["missing", "noise", "noise behind the header"])
+def test_everything_comes_back_without_the_catalog(folder, how, while_open):
     with opened(folder) as store:
-        save(store, late)
-        crashed = Path(shutil.copytree(folder, tmp_path / "crashed"))
-    assert b"late" not in (crashed / "catalog.sqlite").read_bytes()
-    change(crashed / "catalog.sqlite", 4096, b"\xff" * 4096)
-    with opened(crashed) as store:
-        assert agents.verify(store)[1] == ["catalog.sqlite"]
+        before = store.list_agents(None)
+        if not while_open:
+            store.close()
+        spoil(folder / "catalog.sqlite", how)
+        with contextlib.nullcontext(store) if while_open else opened(folder) as later:
+            assert later.list_agents(None) == before and len(before) == len(BRANCHES)
+            assert all(info.pinned for info in before)
+            assert all(is_whole(later, branch) for branch in BRANCHES)
+            history = later.responses.get("default", "second", history=True).history
+            assert history == [{"text": "input of first"}, {"text": "input of second"}]
+
+
+def test_an_imported_agent_keeps_its_salt_without_the_catalog(tiny, tmp_path):
+    messages = conversation(text(400), "hi")
+    with Engine(tiny(), cache_dir=tmp_path / "cache") as engine:
+        ask(engine, messages, agent="a")
+        engine.agents.export("a", tmp_path / "export")
+        engine.agents.delete("a")
+        engine.agents.import_(tmp_path / "export")
+    spoil(tmp_path / "cache" / "catalog.sqlite", "noise")
+    with Engine(tiny(), cache_dir=tmp_path / "cache") as engine:
+        assert ask(engine, messages, agent="a").cache.match == "exact"
+
+
+def test_a_stale_catalog_loses_nothing_that_the_files_have(original, folder):
+    with opened(folder) as store:
+        save(store, late := branch_of("late", ["hello"]))
+    shutil.copy(original / "catalog.sqlite", folder)
+    with opened(folder) as store:
+        store.collect_garbage()
         assert is_whole(store, late)
 
 
-def test_any_one_changed_bit_costs_at_most_two_agents(original, folder):
+def test_a_file_that_cannot_be_read_just_now_keeps_its_pages(folder, monkeypatch):
+    def refuse(files, path, **options):
+        if BRANCHES[4].name.digest in path:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return read(files, path, **options)
+
+    read = DiskFiles.read
+    spoil(folder / "catalog.sqlite", "missing")
+    with monkeypatch.context() as patch:
+        patch.setattr(DiskFiles, "read", refuse)
+        assert "agent-4" not in survivors(folder)
+    assert len(survivors(folder)) == len(BRANCHES)
+
+
+def test_no_changed_bit_of_the_catalog_costs_an_agent(original, folder):
     data, rng = (original / "catalog.sqlite").read_bytes(), random.Random(0)
-    # Texts fill most of the file, and have their own test.
-    places = [n for n in range(100, len(data)) if data[n] and not data[n : n + 9].isalpha()]
-    places = [n for n in places if n % 4096 not in (3, 4)]  # a page's count of rows may hide more
-    for place in rng.sample(places, 30):
+    for place in rng.sample([n for n in range(100, len(data)) if data[n]], 30):
         shutil.rmtree(folder)
         shutil.copytree(original, folder)
         change(folder / "catalog.sqlite", place, bytes([data[place] ^ 1 << rng.randrange(8)]))
         with opened(folder) as store:
-            agents.verify(store)
-        # A row whose owner changes spoils the branch that it leaves, and the one that it joins.
-        assert len(survivors(folder)) >= len(BRANCHES) - 2, place
+            store.verify()
+        assert len(survivors(folder)) == len(BRANCHES), place
 
 
 @pytest.mark.parametrize("bit", [0, 3, 7])  # 3 turns a leaf into a valid inner page
@@ -122,32 +174,25 @@ def test_a_changed_kind_of_page_costs_nothing(folder, bit):
 @pytest.mark.parametrize("column", ["size = size + 1e9", "live = 0", "name = 'x' || name"])
 def test_a_wrong_record_of_a_file_costs_nothing(folder, column):
     with contextlib.closing(sqlite3.connect(folder / "catalog.sqlite")) as sql, sql:
-        sql.execute("UPDATE agents SET pinned = 0")
+        sql.execute("DELETE FROM pins")
         sql.execute(f"UPDATE files SET {column} WHERE number = 3")
+    for pin in folder.glob("agents/*/pinned"):
+        pin.unlink()
     with opened(folder, budget=10 << 20) as store:
         save(store, branch_of("other", ["hello"]))
     assert len(survivors(folder)) == len(BRANCHES)
 
 
-@pytest.mark.parametrize("misuse", ["SELECT nothing", "BEGIN", "INSERT INTO memos VALUES (?)"])
-def test_a_misuse_of_the_connection_costs_nothing(folder, misuse):
-    with opened(folder) as store:
-        with pytest.raises(StorageError), store.changing() as sql:
-            sql.execute(misuse)
-        save(store, branch_of("other", ["hello"]))
-        assert all(is_whole(store, branch) for branch in BRANCHES) and not store.set_aside()
-
-
-def test_a_damaged_page_costs_no_other_in_its_file(folder):
-    branch = BRANCHES[0]
-    with opened(folder) as store:
-        places = store.locate(list(branch.entries))
-        bad = max(places, key=lambda key: places[key].row)
-        change(store.pages / places[bad].file, -1)
-        assert agents.verify(store)[1] == [places[bad].file]
-        left = store.locate(list(branch.entries))
-        assert left.keys() == places.keys() - {bad}
-        assert all((store.read(p.file, [(p.row, k)]) == row_of(k)).all() for k, p in left.items())
+def test_a_damaged_page_costs_no_other_in_its_file(tmp_path):
+    with opened(tmp_path) as store:
+        save(store, branch := BRANCHES[0])
+        (path,) = page_files(tmp_path)
+        last = page_file.read_header(path).keys[-1]
+        change(path, path.stat().st_size - 1)
+        assert store.verify()[1] == [path.name]
+        rows = {key: np.empty(64, np.uint8) for key in branch.entries}
+        assert store.pages.read(rows) == ({last}, False)
+        assert all((row == row_of(key)).all() for key, row in rows.items() if key != last)
 
 
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO, errno.EACCES])
@@ -160,7 +205,7 @@ def test_a_passing_error_is_a_miss_for_one_turn(tiny, tmp_path, monkeypatch, cod
         ask(engine, messages, agent="a")
         engine.agents.evict("a")
         with monkeypatch.context() as patch:
-            patch.setattr(files, "read_header", refuse)
+            patch.setattr(page_file, "read_header_bytes", refuse)
             with pytest.raises(StorageError, match="could not be read"):
                 engine.agents.prefetch("a")
             edited = ask(engine, conversation(text(100), "hi"), agent="b")

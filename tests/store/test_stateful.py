@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from kvmem import Engine, InvalidRequestError, StorageError
-from kvmem_core.store import files
+from kvmem_core.store import page_file
 from tests.helpers import BOUNDS, check, folder_bytes, follow_up, together
 from tests.tiny import ask, conversation, text
 
@@ -86,7 +86,7 @@ class World:
             raise OSError(code, os.strerror(code))
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, self.random.choice(["read_rows", "write_rows"]), refuse)
+            patch.setattr(page_file, self.random.choice(["read_into", "write"]), refuse)
             self.chat()
             self.flush(restore=False)
 
@@ -134,6 +134,7 @@ def test_no_leak_no_overrun_and_no_wrong_answer(
             with contextlib.suppress(InvalidRequestError):
                 world.engine.agents.delete(name)
         assert world.engine.stats().memory_bytes == folder_bytes(folder / "pages") == 0
+        assert not list((folder / "agents").iterdir())
         assert world.sources == {"none", "memory", "disk"} and world.restored
     finally:
         world.engine.close()

@@ -237,6 +237,12 @@ def offer_tools(tools: list[Json], toolbox: Toolbox, where: str) -> None:
     toolbox.can_search = any(tool.kind == "tool_search" for tool in toolbox.tools.values())
 
 
+def messages_of(items: Iterable[Json]) -> list[Json]:
+    conversation = Conversation(Toolbox())
+    conversation.extend(items, "the stored items")
+    return conversation.messages
+
+
 def from_messages(messages: Iterable[Json]) -> Iterator[Json]:
     """Turn the engine's messages into items. A folder of format 1 has its histories as messages."""
     for message in messages:

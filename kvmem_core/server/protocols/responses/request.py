@@ -68,7 +68,7 @@ class ResponseRequest(Body):
 
     def earlier_items(self, records: Mapping[str, Json]) -> list[Json]:
         """The conversation up to the previous response, its output included."""
-        return stored.items_of(self._history(records))
+        return self._history(records).get("items", [])
 
     def arguments(self, session: str | None, records: Mapping[str, Json]) -> Arguments:
         """Translate the request. `records` has those of `record_keys` that were found."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from kvmem_core import wire
+from kvmem_core.engine.responses import StoredResponses
 from kvmem_core.errors import KVMemError
 from kvmem_core.server.caller import Caller, Stream, WithEngines, queued
 from kvmem_core.server.http.answers import EventStream, as_json
@@ -33,6 +34,7 @@ RECORDS_IN_SCOPE = "kvmem.records"
 class _Read(NamedTuple):
     asked: ResponseRequest
     arguments: Arguments
+    earlier: list[Json]  # the items of the previous response
     items: list[Json]  # the whole conversation, without `instructions`
 
 
@@ -46,7 +48,8 @@ async def _read(request: Request, caller: Caller, body: Json) -> _Read:
         if records is None:
             records = stored.fetch([caller.engine], asked.record_keys(), namespace)
         arguments = asked.arguments(request.headers.get("x-session-id"), records)
-        return _Read(asked, arguments, asked.earlier_items(records) + asked.new_items(records))
+        earlier = asked.earlier_items(records)
+        return _Read(asked, arguments, earlier, earlier + asked.new_items(records))
 
     return await asyncio.to_thread(translate)
 
@@ -54,21 +57,25 @@ async def _read(request: Request, caller: Caller, body: Json) -> _Read:
 @router.post("/responses")
 @queued
 async def create(request: Request, caller: Caller, body: Json) -> Response:
-    asked, arguments, items = await _read(request, caller, body)
+    asked, arguments, earlier, items = await _read(request, caller, body)
     writer = Writer(caller.engine.model, asked, arguments, body)
+    namespace = caller.namespace(asked.namespace)
+    previous = (asked.previous_response_id, len(earlier)) if asked.previous_response_id else None
+    pending = stored.Pending(StoredResponses(caller.engine, namespace), namespace, items, previous)
+    await asyncio.to_thread(pending.begin)
 
     def finish(reply: Reply) -> Json:
         response = writer.finished(reply)
         if asked.store:
-            plain = json.loads(wire.dumps(response))
-            history = items + plain["output"]
-            namespace = caller.namespace(asked.namespace)
-            saved = stored.save(caller.engine, plain, history, reply.cache.agent, namespace)
-            response["store"] = saved
+            response["store"] = pending.save(json.loads(wire.dumps(response)), reply.cache.agent)
         return response
 
     if asked.stream:
         stream = await caller.stream(arguments.messages, arguments.options)
+        pending.agent = stream.agent
+        id = writer.begun()["id"]
+        caller.service.streaming_responses[id] = pending
+        caller.exits.callback(caller.service.streaming_responses.pop, id)
         return EventStream(_events(writer, stream, finish), caller.failed)
     reply = await caller.chat(arguments.messages, arguments.options)
     return await asyncio.to_thread(lambda: as_json(finish(reply)))
@@ -95,7 +102,7 @@ async def _events(
 @router.post("/responses/input_tokens")
 @queued
 async def count_input(request: Request, caller: Caller, body: Json) -> Response:
-    _, arguments, _ = await _read(request, caller, body)
+    arguments = (await _read(request, caller, body)).arguments
     count = await caller.count_tokens(arguments.messages, arguments.options)
     return as_json({"object": "response.input_tokens", "input_tokens": count})
 
@@ -103,7 +110,7 @@ async def count_input(request: Request, caller: Caller, body: Json) -> Response:
 @router.post("/responses/compact")
 @queued
 async def compact(request: Request, caller: Caller, body: Json) -> Response:
-    _, arguments, items = await _read(request, caller, body)
+    _, arguments, _, items = await _read(request, caller, body)
     arguments = asking_for_summary(arguments)
     reply = await caller.chat(arguments.messages, arguments.options)
     return as_json(compacted(items, reply, arguments))
@@ -118,7 +125,7 @@ def list_input(
     found = stored.fetch(caller.engines, keys, caller.namespace(namespace))
     if len(found) < len(keys):
         raise stored.not_found(id)
-    items = stored.items_of(found[stored.history_key(id)])
+    items = found[stored.history_key(id)]["items"]
     inputs = items[: len(items) - len(found[id]["output"])]
     return as_json(page.of(with_ids(inputs, id)))
 
@@ -132,7 +139,8 @@ def retrieve(caller: WithEngines, id: str, namespace: str | None = None) -> Resp
 
 @router.delete("/responses/{id}")
 def delete(caller: WithEngines, id: str, namespace: str | None = None) -> Response:
-    if not stored.delete(caller.engines, id, caller.namespace(namespace)):
+    pending = caller.service.streaming_responses.get(id)
+    if not stored.delete(caller.engines, id, caller.namespace(namespace), pending):
         raise stored.not_found(id)
     return as_json({"id": id, "object": "response.deleted", "deleted": True})
 
