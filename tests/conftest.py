@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import sys
 
 import pytest
 
@@ -17,6 +18,9 @@ os.environ.update(
 )
 # NVIDIA GPUs and Apple's M5 would round the inputs of float32 products to 10 bits.
 os.environ["MLX_ENABLE_TF32"] = "0"
+
+if sys.version_info >= (3, 14):  # CrewAI does not run there
+    collect_ignore = ["crewai"]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"

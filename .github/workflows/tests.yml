@@ -16,6 +16,7 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.11" }
           - { os: ubuntu-latest, python: "3.13" }
+          - { os: ubuntu-latest, python: "3.14" } # without CrewAI
           - { os: macos-15, python: "3.12" } # Apple silicon
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
@@ -28,7 +29,7 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: smollm2-135m-granite-350m
-      - if: runner.os == 'Linux'
+      - if: runner.os == 'Linux' && matrix.python != '3.14'
         run: python3 run lint
       - run: python3 run test
       # On a Mac these run on the real GPU, and elsewhere in the emulator.

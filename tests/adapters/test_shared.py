@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import threading
 import time
 import weakref
@@ -15,10 +16,13 @@ from kvmem._settings import request_options
 from kvmem.agent_framework import KVMemChatClient
 from kvmem.autogen import KVMemChatCompletionClient
 from kvmem.langchain import ChatKVMem, KVMemEmbeddings
-from tests.crewai.conftest import KVMemLLM
 
 HELLO = [{"role": "user", "content": "Hello"}]
-ADAPTERS = [ChatKVMem, KVMemLLM, KVMemChatCompletionClient, KVMemChatClient]
+ADAPTERS = [ChatKVMem, KVMemChatCompletionClient, KVMemChatClient]
+if sys.version_info < (3, 14):
+    from tests.crewai.conftest import KVMemLLM  # imported there with a private home folder
+
+    ADAPTERS.append(KVMemLLM)
 
 
 @pytest.fixture(autouse=True)
