@@ -29,6 +29,14 @@ class LocalEmbeddings(CustomEmbeddingFunction):
     def __call__(self, input: Documents) -> Embeddings:
         return list(self.embedder.embed(input))
 
+    # Chroma asks these of an embedding function. It stores no config for a legacy one.
+
+    def name(self) -> str:
+        return self.tag
+
+    def is_legacy(self) -> bool:
+        return True
+
 
 def local_embedder(model: str | os.PathLike[str] | None = None) -> Any:
     """Return an `embedder=` for a `Crew`, an `Agent`, a `Memory` or a `Knowledge`.

@@ -1,6 +1,6 @@
-"""Keeps CrewAI's knowledge and search tools local where the user chose no embedder.
+"""Keeps CrewAI's knowledge local where the user chose no embedder.
 
-They then use the process's RAG config, whose default embeds at OpenAI.
+It then uses the process's RAG config, whose default embeds at OpenAI.
 """
 
 from typing import Any
@@ -12,12 +12,12 @@ from crewai.rag.factory import create_client
 from kvmem.crewai._embedder import LocalEmbeddings
 from kvmem.crewai._owner import current_owner, runs_elsewhere
 
-_crewai_default_config = rag._default_rag_config
+_crewai_default_embedder = rag.default_embedding_function
 _crewai_get_client = KnowledgeStorage._get_client
 
 
 def keep_knowledge_local() -> None:
-    rag._default_rag_config = _default_config
+    rag.default_embedding_function = LocalEmbeddings
     KnowledgeStorage._get_client = _get_client  # type: ignore[method-assign, assignment]
 
 
@@ -28,18 +28,14 @@ def check_knowledge(knowledge: Any) -> None:
         _get_client(storage)
 
 
-def _default_config() -> Any:
-    """Return CrewAI's default store, which ends with the process, with the local embedder."""
-    return _build_rag_config("qdrant", LocalEmbeddings())
-
-
 def _get_client(storage: KnowledgeStorage) -> Any:
     config = rag.get_active_rag_config()
     if storage._client or _user_chose_embedder(config):
         return _crewai_get_client(storage)
     if runs_elsewhere(current_owner()):
-        is_ours = config is None or isinstance(_embedder_of(config), LocalEmbeddings)
-        return create_client(_crewai_default_config()) if is_ours else _crewai_get_client(storage)
+        if config is None or isinstance(_embedder_of(config), LocalEmbeddings):
+            return create_client(_build_rag_config("qdrant", _crewai_default_embedder()))
+        return _crewai_get_client(storage)
     embeddings = LocalEmbeddings()
     embeddings.embedder  # noqa: B018  a model that cannot load fails here, by its name
     # The store may have a collection of this name, with another embedder's vectors.
