@@ -41,7 +41,9 @@ def eventually(condition):
 
 
 def our_threads():
-    return {thread for thread in threading.enumerate() if thread.name.startswith("kvmem")}
+    """Those of engines and adapters. The CPU kernels' pool belongs to the process."""
+    threads = {thread for thread in threading.enumerate() if thread.name.startswith("kvmem")}
+    return {thread for thread in threads if thread.name != "kvmem-cpu"}
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)

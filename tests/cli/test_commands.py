@@ -120,7 +120,7 @@ def test_doctor(kvmem, tiny, tmp_path, monkeypatch):
 
 def test_errors_are_one_line(kvmem):
     assert kvmem("agents", "ls", "--disk-budget", "lots", status=1).startswith("Error: disk_budget")
-    assert "not a local folder" in kvmem("demo", "--model", "/no/such/model", status=1)
+    assert "there is no folder" in kvmem("demo", "--model", "/no/such/model", status=1)
 
 
 def test_the_demo_resumes_every_agent(kvmem, tiny):
