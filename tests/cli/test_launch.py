@@ -102,6 +102,12 @@ def test_the_machines_own_qwen_settings_still_hold(url, tmp_path, monkeypatch):
     assert settings["general"] == {"vimMode": True, "enableAutoUpdate": False}
 
 
+def test_qwen_gets_no_proxy_since_it_would_send_loopback_there(url, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "http://localhost:1")
+    launch("qwen", "--url", url)
+    assert seen()["environment"]["HTTPS_PROXY"] == ""
+
+
 def test_what_cannot_work_is_named(url, tmp_path, monkeypatch):
     assert "not other" in launch("pi", "--url", url, "--model", "other").stderr
     assert "--kv-bits sets up a new server" in launch("pi", "--url", url, "--kv-bits", "8").stderr

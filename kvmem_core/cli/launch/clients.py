@@ -18,6 +18,7 @@ from kvmem_core.errors import InvalidRequestError
 # The key goes by the environment, since other users can read a command line.
 _KEY = "KVMEM_LAUNCH_KEY"
 _PATIENCE_MS = 3_600_000  # a first prompt of 15,000 tokens takes minutes on a CPU
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def _claude(endpoint: Endpoint, folder: Path) -> Settings:
     settings = {
         "env": environment,  # the `env` of the user's own settings would beat the process's
         "permissions": {"deny": ["WebSearch"]},  # it is a hosted tool
+        "disableAutoMode": "disable",  # in which the local model would approve its own commands
         "skipWebFetchPreflight": True,  # or each address is first sent to Anthropic
     }
     path = folder / "claude.json"
@@ -131,6 +133,9 @@ def _qwen(endpoint: Endpoint, folder: Path) -> Settings:
         "QWEN_CODE_MAX_OUTPUT_TOKENS": str(endpoint.max_output),
         _KEY: endpoint.key,
     }
+    if endpoint.is_local:  # it ignores NO_PROXY
+        settings["proxy"] = ""
+        environment |= {name: "" for name in _PROXIES if os.environ.get(name)}
     arguments = ["--auth-type", "openai", "--model", endpoint.model]
     return Settings(arguments, environment, {path: _pretty(settings)})
 
@@ -154,7 +159,8 @@ def _pi(endpoint: Endpoint, folder: Path) -> Settings:
     path = folder / "pi.js"
     extension = f'export default (pi) => pi.registerProvider("kvmem", {_pretty(provider)});'
     arguments = ["--extension", str(path), "--provider", "kvmem", "--model", endpoint.model]
-    return Settings(arguments, {_KEY: endpoint.key, "PI_OFFLINE": "1"}, {path: extension})
+    environment = {_KEY: endpoint.key, "PI_SKIP_VERSION_CHECK": "1", "PI_TELEMETRY": "0"}
+    return Settings(arguments, environment, {path: extension})
 
 
 def _pretty(value: Any) -> str:

@@ -10,12 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
-import httpx
 import platformdirs
 
 from kvmem_core.cli.launch.clients import MakeSettings
 from kvmem_core.cli.launch.servers import Endpoint
-from kvmem_core.wire import is_loopback
 
 
 def run(client: str, make: MakeSettings, endpoint: Endpoint, arguments: Sequence[str]) -> int:
@@ -51,11 +49,10 @@ def script(client: str, make: MakeSettings, endpoint: Endpoint, arguments: Seque
 
 def _no_proxy(endpoint: Endpoint) -> dict[str, str]:
     """Clients would send even a request for loopback, source code and all, to the user's proxy."""
-    host = httpx.URL(endpoint.url).host
-    if not is_loopback(host):
+    if not endpoint.is_local:
         return {}
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    hosts = exempt if exempt == "*" else f"{exempt},{host}".lstrip(",")
+    hosts = exempt if exempt == "*" else f"{exempt},{endpoint.host}".lstrip(",")
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 

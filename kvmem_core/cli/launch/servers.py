@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
+import httpx
 import platformdirs
 
 from kvmem_core import token_files
@@ -19,6 +20,7 @@ from kvmem_core.client.connection import key_in_environment
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import InvalidRequestError, KVMemError
 from kvmem_core.server.models import Models, matching
+from kvmem_core.wire import is_loopback
 
 _USUAL_URL = "http://127.0.0.1:8000"
 _NO_KEY = "unused"  # clients ask for a sign-in unless they have some key
@@ -32,6 +34,14 @@ class Endpoint:
     key: str
     model: str
     context: int
+
+    @property
+    def host(self) -> str:
+        return httpx.URL(self.url).host
+
+    @property
+    def is_local(self) -> bool:
+        return is_loopback(self.host)
 
     @property
     def max_output(self) -> int:
@@ -90,7 +100,7 @@ def started(model: str, options: Mapping[str, Any]) -> Iterator[Endpoint]:
     key = secrets.token_hex(24)
     with (
         run.listen("127.0.0.1", 0) as listener,
-        Engine(model, **options) as engine,
+        Engine(model, progress=False, **options) as engine,
         _logging_to_a_file(),
     ):
         endpoint = Endpoint(run.url_of(listener), key, engine.model, engine.capacity)
