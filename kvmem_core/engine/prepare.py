@@ -106,22 +106,25 @@ class Preparer:
     def _check_fit(self, tokens: int, prime: bool) -> None:
         if not tokens:
             raise InvalidRequestError("the messages come to no tokens")
-        # Frameworks and coding agents recognise these words, and shorten their history.
-        too_long = f"context length exceeded: the prompt is too long. It has {tokens} tokens"
         with_reply = tokens if prime else tokens + 1
         if with_reply > self.context_length:
             raise ContextLengthError(
-                f"{too_long}, and the model's context holds {self.context_length}, "
-                "the reply included"
+                f"{self._too_long(tokens)}. The model's context holds {self.context_length} "
+                "tokens, the reply included"
             )
         needed = self.peak_bytes(tokens)
         budget = self._share.entitled
         if needed > budget:
             raise PromptOverBudgetError(
-                f"{too_long}, and {self.capacity} fit in memory, the reply included. The prompt's "
-                f"{tokens} tokens need {format_size(needed)}, but memory_budget is "
+                f"{self._too_long(tokens)}. Only {self.capacity} fit in memory, the reply "
+                f"included: {tokens} tokens need {format_size(needed)}, but memory_budget is "
                 f"{format_size(budget)}"
             )
+
+    def _too_long(self, tokens: int) -> str:
+        """Clients know these very words, and work out from them how much history to drop."""
+        counts = f"{tokens} tokens > {self.capacity - 1} maximum"
+        return f"context length exceeded: the prompt is too long: {counts}"
 
     def _generation(self, prompt: ChatPrompt, options: Options) -> Generation:
         room = max(1, self.capacity - len(prompt.tokens))  # another engine may just have opened

@@ -3,17 +3,20 @@
 import json
 import re
 
+import httpx
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
-from kvmem import InvalidRequestError
+from kvmem import Engine, InvalidRequestError
 from kvmem_core.server.protocols.completions.request import Completion
 from kvmem_core.server.protocols.messages.request import MessageRequest
 from kvmem_core.server.protocols.responses.request import ResponseRequest
 from kvmem_core.server.protocols.siblings import SETTINGS
+from tests.server.running import in_thread
 from tests.server.samples import COMPLETIONS, PNG
+from tests.tiny import text
 
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
@@ -150,3 +153,36 @@ def test_documents_and_search_results_are_read_as_text(engine):
     ]
     messages = translated(MESSAGES, [{"role": "user", "content": blocks}]).messages
     assert "Oslo\nRain.\nBergen\nb.html\nRain." in engine.render(messages)
+
+
+@pytest.fixture(scope="module")
+def cramped(tiny):
+    """A server whose memory budget holds fewer tokens than its model's context."""
+    engine = Engine(tiny(), disk_budget=0, memory_budget="1MiB")
+    with engine, in_thread(engine) as url, httpx.Client(base_url=url, timeout=120) as http:
+        assert engine.capacity < 7000 < engine.context_length
+        yield engine, http
+
+
+@every_protocol
+def test_a_prompt_beyond_the_memory_budget_is_too_long(cramped, path):
+    engine, http = cramped
+    conversation = [{"role": "user", "content": text(7000)}]
+    refusal = http.post(path, json=body(path, conversation))
+    assert refusal.status_code == 400 and "context_length_exceeded" in refusal.text
+    error = refusal.json()["error"]
+    counts = f"{engine.count_tokens(conversation)} tokens > {engine.capacity - 1} maximum"
+    assert f"prompt is too long: {counts}" in error["message"]
+    assert error.get("param") == {COMPLETIONS: "messages", RESPONSES: "input"}.get(path)
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "reason"), [(3, "max_tokens"), (4, "model_context_window_exceeded")]
+)
+def test_a_reply_that_fills_the_context_says_so(cramped, max_tokens, reason):
+    engine, http = cramped
+    spare = engine.capacity - engine.count_tokens(QUESTION) - 3
+    conversation = [{"role": "user", "content": "Go." + text(spare)}]
+    ask = body(MESSAGES, conversation, max_tokens=max_tokens, logit_bias={"70": 100})
+    message = http.post(MESSAGES, json=ask).json()
+    assert (message["usage"]["output_tokens"], message["stop_reason"]) == (3, reason)
