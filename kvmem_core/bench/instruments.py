@@ -1,6 +1,5 @@
 """`Instruments`: what benchmarks may see and set inside an engine."""
 
-import dataclasses
 import itertools
 import time
 import uuid
@@ -15,6 +14,7 @@ from kvmem_core.engine.handle import Handle
 from kvmem_core.engine.plan import Feed
 from kvmem_core.engine.request import Plan, Priority
 from kvmem_core.model.sampling import Sample
+from kvmem_core.prompt import Prompt
 
 
 class Step(NamedTuple):
@@ -80,10 +80,16 @@ class Instruments:
         assert request.generation
         request.generation.constraint = None
         request.transcript = None  # or the empty message would be prefilled as its history
-        ids = np.array(tokens, np.int32)
-        request.turn.prompt = dataclasses.replace(request.turn.prompt, tokens=ids, stem=ids.__len__)
+        request.turn.prompt = Prompt(np.array(tokens, np.int32))
+        accept, sampled = request.generation.accept, []
+
+        def noted(sample: Sample) -> Any:
+            sampled.append(sample.token)
+            return accept(sample)
+
+        vars(request.generation)["accept"] = noted
         Handle(request, self._engine._worker, self._engine).result()
-        return request.turn.chain.tokens[len(ids) :].tolist()
+        return sampled
 
     def start_together(self, count: int) -> None:
         """Take no step until this many requests have come."""

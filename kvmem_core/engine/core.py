@@ -105,7 +105,7 @@ class Core:
         total = 0
         for request in self.scheduler.requests:
             generated = request.generation.count if request.generation else 0
-            total += self.preparer.peak_bytes(len(request.tokens) + generated + PAGE)
+            total += self.preparer.peak_bytes(len(request.prompt.tokens) + generated + PAGE)
         return total
 
     def _speculator(self) -> Speculator:

@@ -23,7 +23,7 @@ class Handle:
     """
 
     def __init__(self, request: Request, worker: Worker, engine: object) -> None:
-        self.prompt_tokens = len(request.tokens)
+        self.prompt_tokens = len(request.prompt.tokens)
         self.agent = request.name.agent
         self._request = request
         self._worker = worker

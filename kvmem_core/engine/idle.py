@@ -6,7 +6,6 @@ the history of a finished turn, since many templates show a past reply otherwise
 wrote it.
 """
 
-import dataclasses
 import functools
 import logging
 import time
@@ -32,7 +31,7 @@ class Guess:
 
     name: Name
     stem: Tokens  # a real prompt that starts with these tokens overtakes the guess
-    render: Callable[[], Turn | None]  # runs off the worker. None means nothing to prefill.
+    render: Callable[[], Request | None]  # runs off the worker. None means nothing to do.
     urgent: bool = False  # a flush waits for it
     request: Request | None = None  # once it has been rendered
 
@@ -65,28 +64,31 @@ class IdlePrefills:
         transcript = request.transcript
         if not transcript or turn.agent.erased or turn.discarded:
             return
-        conversation = turn.prompt
         sequence = turn.sequence
         finished_at = time.monotonic()
 
-        def render() -> Turn | None:
+        def render() -> Request | None:
             history = transcript.render_history()
             if not history or not sequence.worth_prefilling(history.tokens):
                 return None
-            longer = dataclasses.replace(
-                conversation,
-                tokens=history.tokens,
+            longer = Turn(
+                name=turn.name,
+                prompt=history,
                 messages=history.messages,
-                stem=lambda: history.stem,
+                rendering=turn.rendering,
+                checkpoints=turn.checkpoints,
+                fences=turn.fences,
+                background=True,
+                created=finished_at,
             )
-            return Turn(longer, background=True, created=finished_at)
+            return Request(longer, stem=history.stem, priority=Priority.IDLE)
 
-        self.expect(Guess(request.name, request.tokens[: transcript.stem()], render))
+        self.expect(Guess(turn.name, turn.prompt.tokens[: request.stem], render))
 
     def turn_arrived(self, request: Request) -> None:
         """Drop the guesses whose work this request does itself."""
         for guess in self._of(request.name):
-            if common_length(guess.stem, request.tokens) == len(guess.stem):
+            if common_length(guess.stem, request.prompt.tokens) == len(guess.stem):
                 self._drop(guess)
 
     def cancel(self, name: Name | None = None) -> None:
@@ -122,16 +124,17 @@ class IdlePrefills:
         self._offload(guess.render, functools.partial(self._submit, guess))
         return None
 
-    def _submit(self, guess: Guess, rendered: "Future[Turn | None]") -> None:
+    def _submit(self, guess: Guess, rendered: "Future[Request | None]") -> None:
         self._rendering = False
         if guess not in self.guesses:  # it was dropped meanwhile
             return
         if error := rendered.exception():  # a template's own code may raise anything
             log.debug("a guess cannot be rendered", exc_info=error)
-        elif turn := rendered.result():
-            priority = Priority.FLUSH if guess.urgent else Priority.IDLE
-            guess.request = Request(turn, priority=priority)
-            self._scheduler.add(guess.request)
+        elif request := rendered.result():
+            guess.request = request
+            self._scheduler.add(request)
+            if guess.urgent:
+                self._scheduler.promote(request)
             return
         self.guesses.remove(guess)
 

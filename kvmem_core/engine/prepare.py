@@ -4,7 +4,7 @@ import bisect
 import functools
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kvmem_core.cache.keys import Fence, Fences
@@ -22,7 +22,7 @@ from kvmem_core.errors import ContextLengthError, InvalidRequestError, PromptOve
 from kvmem_core.model.model import Model
 from kvmem_core.model.sampling import Sampler
 from kvmem_core.options import Messages, Options
-from kvmem_core.tiers.turn import Conversation, Turn
+from kvmem_core.tiers.turn import Turn
 
 # The options that can change a prompt's tokens or keys. A branch keeps them, to be rebuilt.
 _RENDERING = (
@@ -69,29 +69,27 @@ class Preparer:
         render = self.chat.prefix if prime else self.chat.prompt
         prompt = render(messages, options, self.context_length)
         self._check_fit(len(prompt.tokens), prime)
-        generation = transcript = None
-        if prime:
-            stem: Callable[[], int] = functools.partial(int, prompt.end)
-        else:
-            generation = self._generation(prompt, options)
-            # The stem takes more rendering, which can wait until after the first token.
-            transcript = Transcript(self.chat, prompt, generation.parser)
-            stem = transcript.stem
         agent = options.agent or default_agent(prompt.stable_messages)
-        conversation = Conversation(
+        turn = Turn(
             name=Name(
                 options.namespace or self._namespace,
                 scoped_agent(agent, options.user, options.cache_salt),
             ),
-            tokens=prompt.tokens,
-            stem=stem,
-            marks=() if self._rewinds else prompt.checkpoints(),
+            prompt=prompt,
             messages=prompt.messages,
             rendering=_rendering(prompt, options),
+            checkpoints=() if self._rewinds else prompt.checkpoints(),
             fences=_fences(prompt, options),
+            generates=not prime,
         )
-        turn = Turn(conversation, generates=not prime)
-        return Request(turn, generation, transcript, started, options.timeout, self._model_name)
+        request = Request(turn, started=started, timeout=options.timeout, model=self._model_name)
+        if prime:
+            request.stem = prompt.end
+        else:
+            # The stem takes more rendering, which can wait until after the first token.
+            request.generation = self._generation(prompt, options)
+            request.transcript = Transcript(self.chat, prompt, request.generation.parser)
+        return request
 
     def _options(self, arguments: Mapping[str, Any]) -> Options:
         options = Options.parse(arguments, self._sampling_defaults)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvmem_core.cache.keys import Tokens
 from kvmem_core.cache.naming import Name
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.plan import Feed
@@ -28,7 +27,7 @@ class Status(enum.Enum):
     WAITING = enum.auto()
     LOADING = enum.auto()  # it has its memory, and its pages are on their way
     RUNNING = enum.auto()
-    ENDING = enum.auto()  # it computes no more, and is committed once its transcript is ready
+    ENDING = enum.auto()  # it computes no more, and is committed once its stem is known
     FINISHED = enum.auto()
 
 
@@ -46,7 +45,8 @@ class Request:
     emit: Callable[[Event], None] = lambda event: None
     cancelled: bool = False
 
-    # Only the scheduler writes these.
+    # Once it is submitted, only the scheduler writes these.
+    stem: int | None = None  # of its branch. With a transcript, it is rendered after submission.
     priority: Priority = Priority.CALL
     status: Status = Status.WAITING
     error: KVMemError | None = None  # why it ends early
@@ -56,15 +56,11 @@ class Request:
 
     @property
     def name(self) -> Name:
-        return self.turn.prompt.name
+        return self.turn.name
 
     @property
     def prompt(self) -> Prompt:
-        return self.generation.prompt if self.generation else Prompt(self.tokens)
-
-    @property
-    def tokens(self) -> Tokens:
-        return self.turn.prompt.tokens
+        return self.turn.prompt
 
     @property
     def time_left(self) -> float | None:
@@ -79,7 +75,7 @@ class Request:
         """Build the chunk that carries the reply."""
         assert self.turn.cache
         usage = Usage(
-            prompt_tokens=len(self.tokens),
+            prompt_tokens=len(self.prompt.tokens),
             cached_tokens=self.turn.cached_tokens,
             completion_tokens=0,
             drafted_tokens=self.drafted,

@@ -55,7 +55,7 @@ class StoredResponses:
         def forget(core: "Core") -> None:
             core.idle.cancel(name)
             for request in core.scheduler.requests:
-                if request.name == name and holds_them(request.turn.prompt.messages):
+                if request.name == name and holds_them(request.turn.messages):
                     core.tiers.discard(request.turn)
             core.tiers.keeper.drop_branches(name, holds_them)
 

@@ -11,7 +11,8 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 from kvmem_core.cache.pages import Seal
 from kvmem_core.cache.pool import Demand
@@ -177,7 +178,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         """Keep its progress as a branch, which can move to disk, and let it resume from there."""
-        self._tiers.commit(request.turn)
+        self._store(request)
         self._tiers.release(request.turn, for_good=False)
         self._move(request, Status.WAITING)
         self._blocked = False
@@ -257,43 +258,50 @@ class Scheduler:
                     self.fail(request, error)
 
     def _render_stem(self, request: Request) -> None:
-        """Have the request's transcript made ready, on another thread."""
-        transcript = request.transcript
-        if not transcript or transcript.ready or request in self._rendering:
+        """Have the request's stem rendered on another thread, unless it has one."""
+        if not request.transcript or request.stem is not None or request in self._rendering:
             return
 
-        def rendered(_: object) -> None:
+        def rendered(stem: "Future[int]") -> None:
             self._rendering.remove(request)
+            if error := stem.exception():  # a template's own code may raise anything
+                log.debug("the stem cannot be rendered", exc_info=error)
+            request.stem = len(request.prompt.tokens) if error else stem.result()
             if request.status is Status.ENDING:
                 self._complete(request)
 
         self._rendering.add(request)
-        self._offload(transcript.render_stem, rendered)
+        self._offload(request.transcript.render_stem, rendered)
 
     def _end(self, request: Request) -> None:
-        """Stop computing a request, and complete it as soon as its transcript is ready."""
-        if request.turn.lease and request.transcript and not request.transcript.ready:
+        """Stop computing a request, and complete it as soon as its stem is known."""
+        if request.turn.lease and request.transcript and request.stem is None:
             self._render_stem(request)
             self._move(request, Status.ENDING)
         else:
             self._complete(request)
 
+    def _store(self, request: Request, messages: list[dict[str, Any]] | None = None) -> None:
+        # A preempted request may have no stem yet. It replaces that branch itself when it ends.
+        stem = len(request.prompt.tokens) if request.stem is None else request.stem
+        self._tiers.commit(request.turn, stem, messages)
+
     def _complete(self, request: Request) -> None:
         """Commit a request, release its memory, and tell its caller."""
         turn = request.turn
         if request.error:
-            self._tiers.commit(turn)
+            self._store(request)
             self.fail(request, request.error)
             return
         try:
             last = request.last_chunk()
-            messages = request.transcript.messages() if request.transcript else turn.prompt.messages
+            messages = request.transcript.messages() if request.transcript else turn.messages
         except Exception as error:  # noqa: BLE001  the engine must outlive any one request
             self.fail(request, error)
             return
         if request.priority is Priority.CALL and turn.cache:
             log.info("agent %r: %s", request.name.agent, turn.cache.reason)
-        self._tiers.commit(turn, messages)
+        self._store(request, messages)
         self.on_finish(request)
         self._release(request)
         request.emit(last)

@@ -1,6 +1,5 @@
 """What a turn needs from the chat template after its prompt has been rendered."""
 
-import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -11,8 +10,6 @@ if TYPE_CHECKING:
     from kvmem_core.chat.format import ChatFormat
     from kvmem_core.chat.prompt.prompt import ChatPrompt, History
     from kvmem_core.chat.reply.parser import ReplyParser
-
-log = logging.getLogger("kvmem")
 
 # Runs a task on a rendering thread, and then a callback with its outcome on the worker.
 Offload = Callable[[Callable[[], Any], Callable[[Future[Any]], None]], None]
@@ -28,27 +25,17 @@ class Transcript:
         self._chat = chat
         self._prompt = prompt
         self._parser = parser
-        self._stem = len(prompt.tokens)
-        self.ready = False  # `render_stem` has run
-
-    def stem(self) -> int:
-        """Return how many tokens the next turn will share. Until it is ready, all of them."""
-        return self._stem
 
     def messages(self) -> list[dict[str, Any]]:
-        """Return the messages with the finished reply. The transcript must be ready."""
+        """Return the messages with the finished reply. After `render_stem`, it renders nothing."""
         return self._chat.with_reply(self._prompt, self._parser)
 
     @sharing_the_gil()
-    def render_stem(self) -> None:
-        """Find what a commit needs. It does not depend on the reply, so it can run meanwhile."""
-        try:
-            self._stem = self._prompt.end
-            if self._prompt.expectation.markup.reasoning_field:
-                _ = self._prompt.keeps_old_reasoning  # the prompt keeps it, for `messages`
-        except Exception:  # a template's own code may raise anything
-            log.debug("the next turn cannot be foreseen", exc_info=True)
-        self.ready = True
+    def render_stem(self) -> int:
+        """Return how many tokens the next turn will share. It can run while the reply is made."""
+        if self._prompt.expectation.markup.reasoning_field:
+            _ = self._prompt.keeps_old_reasoning  # the prompt keeps it, for `messages`
+        return self._prompt.end
 
     @sharing_the_gil()
     def render_history(self) -> "History | None":

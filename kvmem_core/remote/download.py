@@ -39,7 +39,7 @@ class Fetch:
     tokens: Tokens
     fences: Fences
     limit: int
-    marks: tuple[int, ...]
+    checkpoints: tuple[int, ...]
     local: Hit
     newcomer: bool  # nothing of the agent is here, so it can take the salt that it has there
     wanted: Callable[[], bool]  # false once the agent has been deleted
@@ -77,7 +77,7 @@ def _plan(store: Store, entry: Entry, fetch: Fetch) -> tuple[Branch, Wanted] | N
         there = {key for key, origin in origins.items() if origin in entry.files}
         here = {*fetch.local.entries, *store.pages.sizes(list(origins))}
         hit = longest_prefix(
-            fetch.spec, chain, fetch.limit, [branch], fetch.marks, (here | there).intersection
+            fetch.spec, chain, fetch.limit, [branch], fetch.checkpoints, (here | there).intersection
         )
         if hit.position > best:
             wanted: Wanted = collections.defaultdict(dict)

@@ -13,11 +13,10 @@ from kvmem_core.tiers.turn import Turn
 
 
 def branch_of(
-    turn: Turn, messages: list[dict[str, Any]], spec: CacheSpec, tag: str
+    turn: Turn, stem: int, messages: list[dict[str, Any]], spec: CacheSpec, tag: str
 ) -> tuple[ResidentBranch, list[Branch]]:
     """Return the turn's branch, and those that it replaces."""
     agent = turn.agent
-    prompt = turn.prompt
     tokens = turn.chain.tokens[: turn.sequence.length].copy()
     near = agent.near(turn.lookup.digests)
     replaced = continued(near, tokens)
@@ -30,14 +29,14 @@ def branch_of(
         tag=tag,
         salt=turn.lookup.salt,
         tokens=tokens,
-        stem=min(prompt.stem(), len(tokens)),
+        stem=min(stem, len(tokens)),
         checkpoints=checkpoints,
         entries=entries,
         messages=messages,
-        rendering=prompt.rendering,
+        rendering=turn.rendering,
         last_used=_time_of(turn),
         resumed=turn.lookup.resumes or any(branch.resumed for branch in replaced),
-        fences=prompt.fences,
+        fences=turn.fences,
     )
     if replaced:
         branch = dataclasses.replace(branch, id=replaced[0].id)
@@ -53,11 +52,11 @@ def _time_of(turn: Turn) -> float:
 
 
 def _checkpoints(turn: Turn, branches: list[Branch]) -> tuple[int, ...]:
-    """Return for each mark the latest checkpoint at or before it, new or inherited."""
+    """Return the latest checkpoint, new or inherited, at or before each one that was wanted."""
     known = set(turn.sequence.checkpoints)
     for branch in branches:
         common = common_length(branch.tokens, turn.chain.tokens)
         known.update(position for position in branch.checkpoints if position <= common)
-    marks = (min(mark, turn.sequence.length) for mark in turn.prompt.marks)
-    latest = {max((p for p in known if p <= mark), default=0) for mark in marks}
+    wanted = (min(position, turn.sequence.length) for position in turn.checkpoints)
+    latest = {max((p for p in known if p <= limit), default=0) for limit in wanted}
     return tuple(sorted(latest - {0}))

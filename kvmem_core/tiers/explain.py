@@ -42,16 +42,15 @@ def cache_info(
 
 def is_own(turn: Turn, branch: Branch) -> bool:
     """Whether the caller has shown that it knows a branch's text, by sending it unchanged."""
-    prompt = turn.prompt
-    has_prompt = common_length(branch.tokens, prompt.tokens) >= branch.stem
-    return has_prompt and _extends(prompt.messages, branch)
+    has_prompt = common_length(branch.tokens, turn.prompt.tokens) >= branch.stem
+    return has_prompt and _extends(turn.messages, branch)
 
 
 def reported_tokens(turn: Turn, branches: list[Branch], hit: Hit) -> int:
     """Return the count of reused tokens. Of a stranger's text, only whole pages are counted."""
     if not turn.agent.name.is_default or any(is_own(turn, branch) for branch in branches):
         return hit.position
-    system_end = min(turn.prompt.marks, default=0)
+    system_end = min(turn.checkpoints, default=0)
     return max(hit.position - hit.position % PAGE, system_end if system_end <= hit.position else 0)
 
 
@@ -59,8 +58,10 @@ def _cause(
     spec: CacheSpec, turn: Turn, best: Branch | None, has_branches: bool, reused: int
 ) -> tuple[Match, str, int]:
     """Return the kind of match, its cause, and how many tokens the agent's cache had reached."""
-    agent, prompt, lookup = turn.agent, turn.prompt, turn.lookup
-    tokens, messages = prompt.tokens, prompt.messages
+    agent = turn.agent
+    lookup = turn.lookup
+    tokens = turn.prompt.tokens
+    messages = turn.messages
     common = common_length(best.tokens, tokens) if best else 0
     continues = bool(best and common >= best.stem)
     had = len(best.tokens) if best else len(tokens) * agent.seen
@@ -85,7 +86,7 @@ def _cause(
 def _comparison(
     spec: CacheSpec, turn: Turn, best: Branch, common: int, reused: int
 ) -> tuple[Match, str, int]:
-    tokens, messages, had = turn.prompt.tokens, turn.prompt.messages, len(best.tokens)
+    tokens, messages, had = turn.prompt.tokens, turn.messages, len(best.tokens)
     shared = expected = min(common, len(tokens) - 1)  # where the branch should let it resume
     if not spec.rewinds:
         expected = max((p for p in (*best.checkpoints, len(best.tokens)) if p <= shared), default=0)
@@ -97,9 +98,9 @@ def _comparison(
     elif common == len(best.tokens) or (common >= best.stem and _extends(messages, best)):
         match, cause = "extend", "the prompt extends the stored conversation"
     else:
-        cause = _difference(best, messages, turn.prompt.rendering, common)
+        cause = _difference(best, messages, turn.rendering, common)
         opens = [message["role"] for message in messages] == ["system", "user"]
-        if opens and (best.messages[0], best.rendering) == (messages[0], turn.prompt.rendering):
+        if opens and (best.messages[0], best.rendering) == (messages[0], turn.rendering):
             cause, had = f"it starts another conversation ({cause})", reused
     if expected <= reused <= shared - PAGE:
         cause += "; this model can resume only at a checkpoint"

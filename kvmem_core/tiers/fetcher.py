@@ -13,7 +13,7 @@ from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.threads import Background, Post
 from kvmem_core.tiers.agent import ResidentAgent
-from kvmem_core.tiers.turn import Conversation, Turn
+from kvmem_core.tiers.turn import Turn
 
 _FETCHES = 4  # agents at once
 
@@ -48,7 +48,7 @@ class Fetcher:
             return True
         if turn.asked_shared_tier or turn.cache or turn.background or hit.position >= turn.limit:
             return False
-        if agent.erased or any(_holds_history(branch, turn.prompt, hit) for branch in branches):
+        if agent.erased or any(_holds_history(branch, turn, hit) for branch in branches):
             return False
         if agent not in self._waiting:  # else that fetch may bring what this turn needs too
             turn.asked_shared_tier = True
@@ -58,9 +58,9 @@ class Fetcher:
                 salt=turn.lookup.salt,
                 agent_salt=agent.own_salt,
                 tokens=turn.prompt.tokens,
-                fences=turn.prompt.fences,
+                fences=turn.fences,
                 limit=turn.limit,
-                marks=turn.prompt.marks,
+                checkpoints=turn.checkpoints,
                 local=hit,
                 newcomer=not agent.branches,
                 wanted=lambda: not agent.erased,
@@ -78,14 +78,14 @@ class Fetcher:
             self._on_arrival(turn)
 
 
-def _holds_history(branch: Branch, prompt: Conversation, hit: Hit) -> bool:
+def _holds_history(branch: Branch, turn: Turn, hit: Hit) -> bool:
     """Whether the prompt's last reply was made here, and what led to it is still here."""
-    roles = [message["role"] for message in prompt.messages]
+    roles = [message["role"] for message in turn.messages]
     last_reply = max((index for index, role in enumerate(roles) if role == "assistant"), default=0)
-    common = common_length(branch.tokens, prompt.tokens)
+    common = common_length(branch.tokens, turn.prompt.tokens)
     if len(branch.messages) < last_reply or hit.position <= min(common, branch.stem) - PAGE:
         return False
     if common >= branch.stem:
         return True
-    earlier = stable_messages(prompt.messages, prompt.rendering)[:last_reply]
+    earlier = stable_messages(turn.messages, turn.rendering)[:last_reply]
     return last_reply > 0 and branch.stable_messages[:last_reply] == earlier

@@ -61,25 +61,23 @@ class Lookups:
             )
 
     def _question(self, turn: Turn) -> _Question:
-        prompt = turn.prompt
         tag = self._residents.tag
-        digests = message_digests(prompt.name, tag, prompt.messages, prompt.rendering)
-        if agent := self._residents.agents.get(prompt.name):
+        digests = message_digests(turn.name, tag, turn.messages, turn.rendering)
+        if agent := self._residents.agents.get(turn.name):
             return _Question(turn, digests, agent.near(digests), agent.own_salt)
         return _Question(turn, digests, [], "")
 
     def _answer(self, question: _Question) -> _Answer:
         """This alone runs on the lookup thread."""
         turn, digests, known, own_salt = question
-        prompt = turn.prompt
         tag = self._residents.tag
         try:
             versions = {branch.id: branch.last_used for branch in known}
-            found = self._store.look_up(prompt.name, tag, digests, versions)
+            found = self._store.look_up(turn.name, tag, digests, versions)
         except StorageError:  # what memory knows is still right
             found = None
-        salt = (found and found.agent_salt) or own_salt or self._residents.default_salt(prompt.name)
-        chain = Chain(root_id(tag, prompt.name.namespace, salt), prompt.tokens, prompt.fences)
+        salt = (found and found.agent_salt) or own_salt or self._residents.default_salt(turn.name)
+        chain = Chain(root_id(tag, turn.name.namespace, salt), turn.prompt.tokens, turn.fences)
         stored: set[bytes] = set()
 
         def available(keys: list[bytes]) -> set[bytes]:
@@ -93,7 +91,7 @@ class Lookups:
             branches = known + found.branches
             try:
                 spec = self._pages.spec
-                longest_prefix(spec, chain, turn.limit, branches, prompt.marks, available)
+                longest_prefix(spec, chain, turn.limit, branches, turn.checkpoints, available)
             except StorageError:
                 found = None
         return _Answer(found, chain, salt, stored)
@@ -107,7 +105,7 @@ class Lookups:
 
     def _open(self, turn: Turn, digests: list[int], answer: _Answer) -> Lookup:
         found = answer.found
-        agent = self._residents.open(turn.prompt.name, found, turn.created)
+        agent = self._residents.open(turn.name, found, turn.created)
         epoch = found.epoch if found else agent.epoch
         lookup = Lookup(agent, answer.chain, answer.salt, digests, epoch, answer.stored)
         if not found:

@@ -18,7 +18,7 @@ class TurnOrder:
 
     def note(self, turn: Turn) -> None:
         self._speaking = turn
-        name = turn.prompt.name
+        name = turn.name
         if self._recent[-1:] == (name,):
             return
         for context in (self._recent, self._recent[-1:]):

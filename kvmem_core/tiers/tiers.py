@@ -95,10 +95,10 @@ class Tiers:
         """Find the slots by which admitted turns are to grow in a step."""
         return self._evictor.make_room(demand)
 
-    def commit(self, turn: Turn, finished: list[dict[str, Any]] | None = None) -> None:
+    def commit(self, turn: Turn, stem: int, finished: list[dict[str, Any]] | None = None) -> None:
         """Keep what a turn has computed as a branch of its agent, and save it.
 
-        `finished` is its messages with the reply, unless it was cut short.
+        `stem` is the branch's. `finished` is its messages with the reply, unless it was cut short.
         """
         if not turn.lease or turn.agent.erased or turn.discarded:
             return
@@ -107,8 +107,8 @@ class Tiers:
         owed = bool(finished) and not turn.background
         try:
             turn.sequence.finish()
-            messages = finished or turn.prompt.messages
-            resident, replaced = branch_of(turn, messages, self.pages.spec, self.tag)
+            messages = finished or turn.messages
+            resident, replaced = branch_of(turn, stem, messages, self.pages.spec, self.tag)
         except Exception as error:  # noqa: BLE001  such as no memory, and the reply is not at fault
             log.warning("a turn of %r could not be kept: %r", turn.agent.name.agent, error)
             if owed:
@@ -228,7 +228,7 @@ class Tiers:
         if turn.agent.name.is_default:  # a page cut where the texts part would show that place
             branches = [branch for branch in branches if explain.is_own(turn, branch)]
         spec = self.pages.spec
-        return longest_prefix(spec, turn.chain, turn.limit, branches, turn.prompt.marks, available)
+        return longest_prefix(spec, turn.chain, turn.limit, branches, turn.checkpoints, available)
 
     def _is_following(self, turn: Turn) -> bool:
         if turn.follows:
@@ -245,7 +245,7 @@ class Tiers:
                 end = min(other.chain.shared_length(turn.chain), len(turn.chain) - 1)
                 end -= end % PAGE
                 if not self.pages.spec.rewinds:
-                    end = max((mark for mark in other.prompt.marks if mark < end + PAGE), default=0)
+                    end = max((at for at in other.checkpoints if at < end + PAGE), default=0)
                 if end > other.sequence.length and end >= hit.position + 2 * PAGE:
                     turn.follows = (other, end)
                     return True
@@ -254,10 +254,10 @@ class Tiers:
     def _start(self, turn: Turn, hit: Hit, branches: list[Branch]) -> Admission:
         """Take the hit's pages, if the whole turn fits."""
         spec = self.pages.spec
-        marks = turn.prompt.marks
-        peak = peak_bytes(spec, len(turn.chain), self._chunk, len(marks))
-        if marks and not self._evictor.fits(peak, hit.entries, []):  # it goes without checkpoints
-            marks = ()
+        checkpoints = turn.checkpoints
+        peak = peak_bytes(spec, len(turn.chain), self._chunk, len(checkpoints))
+        if checkpoints and not self._evictor.fits(peak, hit.entries, []):
+            checkpoints = ()
             peak = peak_bytes(spec, len(turn.chain), self._chunk)
         # Alone, it may as well try: the estimate is an upper bound.
         if self._admitted and not self._evictor.fits(peak, hit.entries, self._leases()):
@@ -269,7 +269,7 @@ class Tiers:
             return "no room"
         turn.lease = Lease(CachedSequence(self.pages, turn.chain), hit.position, peak)
         turn.sequence.resume(hit, pages)
-        turn.sequence.aim_for(marks)
+        turn.sequence.aim_for(checkpoints)
         self._unadmitted.discard(turn)
         self._admitted.append(turn)
         loading = not all(page.ready for page in pages.values())

@@ -1,28 +1,16 @@
 """A request as the tiers see it: a prompt, and the cache that it is given."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvmem_core.cache.keys import Chain, Fences, Tokens
+from kvmem_core.cache.keys import Chain, Fences
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.sequence import CachedSequence
+from kvmem_core.prompt import Prompt
 from kvmem_core.tiers.agent import ResidentAgent
 from kvmem_core.types import CacheInfo
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """A rendered prompt, with what its branch will keep."""
-
-    name: Name
-    tokens: Tokens
-    stem: Callable[[], int]  # see `Branch`; it takes more rendering, which can wait for the reply
-    marks: tuple[int, ...]  # where to take checkpoints
-    messages: list[dict[str, Any]]
-    rendering: dict[str, Any]
-    fences: Fences = ()
 
 
 @dataclass(eq=False)
@@ -52,13 +40,20 @@ class Lease:
 
 @dataclass(eq=False)
 class Turn:
-    """Only the tiers write to it. The scheduler reads it, and advances its sequence."""
+    """The scheduler reads it, and advances its sequence."""
 
-    prompt: Conversation
+    # What was asked. These never change.
+    name: Name
+    prompt: Prompt
+    messages: list[dict[str, Any]]
+    rendering: dict[str, Any]  # the options that shaped the prompt, which its branch will keep
+    checkpoints: tuple[int, ...] = ()  # where to take them, in a model that cannot rewind
+    fences: Fences = ()
     generates: bool = False
     background: bool = False  # the engine's own prefill, which is no use of the agent
     created: float = field(default_factory=time.monotonic)
 
+    # Only the tiers write the rest.
     found: Lookup | None = None  # from its lookup until it ends
     lease: Lease | None = None  # while it has memory
     cache: CacheInfo | None = None  # from its first admission
@@ -90,5 +85,6 @@ class Turn:
 
     @property
     def limit(self) -> int:
-        """The furthest that it can resume: logits take one token at least."""
-        return len(self.chain if self.found else self.prompt.tokens) - self.generates
+        """The furthest that it can resume. To generate, it must compute the last token again."""
+        length = len(self.chain if self.found else self.prompt.tokens)
+        return length - 1 if self.generates else length

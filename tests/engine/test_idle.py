@@ -108,7 +108,7 @@ def slow_stems(monkeypatch):
     def held(self):
         if self._prompt.options.agent == "slow":
             assert go_on.wait(60)
-        render(self)
+        return render(self)
 
     monkeypatch.setattr(Transcript, "render_stem", held)
     yield go_on

@@ -17,7 +17,7 @@ from kvmem_core.prompt import Prompt
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Store
 from kvmem_core.tiers.tiers import Tiers
-from kvmem_core.tiers.turn import Conversation, Turn
+from kvmem_core.tiers.turn import Turn
 from tests.cache.fake import FULL, pages_of
 
 CHUNK = 128
@@ -29,7 +29,6 @@ class Counting:
 
     max_tokens: int
     count: int = 0
-    prompt = Prompt(np.int32([]))
 
     @property
     def over(self):
@@ -56,9 +55,9 @@ class Bench:
             ord(agent) * 10_000 if start is None else start
         )
         messages = [{"role": "user", "content": agent}]
-        prompt = Conversation(Name("default", agent), tokens, lambda: length, (), messages, {})
+        turn = Turn(Name("default", agent), Prompt(tokens), messages, {}, generates=True)
         emit = self.events.setdefault(agent, []).append
-        request = Request(Turn(prompt, True), Counting(reply), emit=emit)
+        request = Request(turn, Counting(reply), emit=emit)
         self.scheduler.add(request)
         self.tiers.admit(request.turn)
         self.tiers.tick()
