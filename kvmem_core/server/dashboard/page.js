@@ -38,7 +38,6 @@ async function explainSilence(request) {
 function setLocked(locked) {
   find("main").hidden = locked;
   find("#login").hidden = !locked;
-  find("#forget").hidden = locked || !key.get();
 }
 
 // `code` is the refusal's, which says whether the server has API keys or a token.
@@ -51,6 +50,7 @@ function askForKey(code) {
   find("#token-help").hidden = !token;
   find("#refusal").textContent = key.get() ? refusal : "";
   key.forget();
+  find("#forget").hidden = true;
   setLocked(true);
   setStatus("Locked");
   find("#key").focus();
@@ -71,7 +71,9 @@ async function refresh() {
   const query = new URLSearchParams({ search: find("#search").value.trim(), pages });
   timer = setTimeout(explainSilence, SILENT_MS, request);
   try {
-    show(await call(`v1/dashboard?${query}`, { signal }));
+    const data = await call(`v1/dashboard?${query}`, { signal });
+    show(data);
+    find("#forget").hidden = !data.needs_key;
     answered = new Date();
     setLocked(false);
     setStatus("Live");

@@ -13,7 +13,7 @@ const TIERS = {
 const CANCELLED = 499;
 const CAUSES = {
   cancelled: "The caller left before the reply was complete.",
-  context_length_exceeded: "The prompt is too long for the model's context or the memory budget.",
+  context_length_exceeded: "The prompt is too long for the context or the memory.",
   invalid_api_key: "The API key was missing or wrong.",
   invalid_request: "A message or an option was wrong. The caller was told which.",
   memory_budget_exceeded: "The request can never fit the memory budget.",
@@ -39,7 +39,8 @@ function size(bytes) {
 function moment(seconds) {
   const date = new Date(seconds * 1000);
   const today = date.toDateString() === new Date().toDateString();
-  return today ? date.toLocaleTimeString() : date.toLocaleString();
+  const time = date.toLocaleTimeString().replaceAll(" ", "\u00a0"); // so that it stays on one line
+  return today ? time : `${date.toLocaleDateString()} ${time}`;
 }
 
 const row = (id, className, ...cells) =>
