@@ -72,7 +72,7 @@ def try_every_action(page, client, agent):
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("already exists")
     page.keyboard.press("Escape")
     act(page, agent, "Fork", new_id=copy)
-    expect(row(page, copy)).to_contain_text("Forked from")
+    expect(row(page, copy)).to_contain_text("Forked")
     act(page, agent, "Delete")
     expect(row(page, agent)).to_have_count(0)
     with pytest.raises(InvalidRequestError, match="no agent"):

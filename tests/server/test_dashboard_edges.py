@@ -5,7 +5,7 @@ import datetime
 import pytest
 from playwright.sync_api import expect
 
-from kvmem import Client
+from kvmem import Client, Engine
 from tests.server.browser import act, needs_chromium, row, visit
 from tests.server.running import serving, token_of, wait_until
 from tests.server.samples import HELLO
@@ -89,6 +89,28 @@ def test_search_matches_only_what_is_shown(page, fresh):
     client.chat(HELLO, agent="eve", namespace="team", max_tokens=1)
     page.get_by_label("Search agents").fill("a")  # which is also in "default"
     expect(page.locator("#agents .name")).to_have_text(["eveteam", "anna"])
+
+
+def test_a_cold_agent_stays_cold_when_pinned_or_forked(page, tiny, tmp_path):
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        engine.chat(HELLO, agent="sleeper", max_tokens=1)
+    with serving(tiny(), tmp_path) as url:
+        visit(page, url)
+        act(page, "sleeper", "Pin")
+        expect(row(page, "sleeper")).to_contain_text("pinned")
+        act(page, "sleeper", "Fork")
+        expect(page.locator("#agents tr")).to_have_count(2)
+        assert page.locator("#agents td:first-child").all_inner_texts() == ["cold", "cold"]
+
+
+def test_an_unnamed_agent_has_a_label_until_it_is_deleted(page, fresh):
+    client = open_with(page, fresh, "named")
+    id = client.chat(conversation("You are a <b>nurse</b>.", "Hi"), max_tokens=1).cache.agent
+    page.get_by_label("Search agents").fill("NURSE")
+    expect(page.locator("#agents .name")).to_have_text([f"{id}You are a <b>nurse</b>."])
+    act(page, id, "Delete")
+    expect(page.locator("#turns .name")).to_have_text(["named"])
+    assert "nurse" not in page.content() and id not in page.content()
 
 
 def test_the_focus_stays_in_the_list(page, fresh):

@@ -64,6 +64,19 @@ def test_slow_flushes_do_not_hold_up_the_status(engine, http, monkeypatch):
             disk.set()
 
 
+def test_a_long_step_does_not_hold_up_the_status(engine, client, http):
+    client.chat(HELLO, agent="listed", max_tokens=1)
+    stepping, done = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as threads:
+        try:
+            threads.submit(engine._worker.call, lambda _: (stepping.set(), done.wait()))
+            stepping.wait()
+            assert http.get("/metrics", timeout=20).is_success
+            assert "listed" in http.get("/v1/dashboard", timeout=20).text
+        finally:
+            done.set()
+
+
 def test_endless_headers_are_refused(url):
     with socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=20) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nX-Long: " + b"x" * 70_000)

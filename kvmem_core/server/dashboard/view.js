@@ -8,7 +8,7 @@ import { rememberPlace } from "./focus.js";
 const TIERS = {
   hot: "in memory",
   warm: "recently in memory, then evicted",
-  cold: "stored by an earlier run, or long unused",
+  cold: "on disk, and not in memory lately",
 };
 const CANCELLED = 499;
 const CAUSES = {

@@ -96,7 +96,7 @@ async def _survey(caller: Caller) -> tuple[Stats, list[AgentInfo]]:
 
 def _matches(agent: AgentInfo, search: str, default_namespace: str) -> bool:
     """Search only what the page shows, which leaves out the default namespace."""
-    shown = [agent.id]
+    shown = [agent.id, agent.label]
     if agent.namespace != default_namespace:
         shown.append(agent.namespace)
     return any(search in text.casefold() for text in shown)

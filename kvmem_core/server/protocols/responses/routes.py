@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from kvmem_core import wire
 from kvmem_core.engine.responses import StoredResponses
 from kvmem_core.errors import KVMemError
-from kvmem_core.server.caller import Caller, Stream, WithEngines, queued
+from kvmem_core.server.caller import Authenticated, Caller, Stream, WithEngines, queued
 from kvmem_core.server.http.answers import EventStream, as_json
 from kvmem_core.server.http.bodies import read_object
 from kvmem_core.server.protocols.body import Arguments
@@ -151,7 +151,8 @@ class _Wanted(Fields):
 
 
 @router.post(RECORDS_PATH.removeprefix("/v1"))
-async def records(request: Request, caller: WithEngines) -> Response:
+async def records(request: Request, caller: Authenticated) -> Response:
     wanted = validate(_Wanted, await read_object(request))
+    await caller.use_all(None)  # only now, so that a slow sender keeps no model loaded
     arguments = caller.engines, wanted.keys, caller.namespace(wanted.namespace)
     return await asyncio.to_thread(lambda: as_json(stored.fetch(*arguments)))
