@@ -1,12 +1,12 @@
 """The engine and its surroundings: signals, forks and failed allocations."""
 
 import functools
-import signal
 import subprocess
 import sys
 import threading
 import time
 
+import mlx.core as mx
 import pytest
 
 from kvmem import CapacityError, Engine, KVMemError, RequestTimeoutError
@@ -39,7 +39,10 @@ def interrupting(*args):
 page_file.write = interrupting
 engine = start()
 turns(engine, "abcdef")
-engine.close()
+try:
+    engine.close()
+except KeyboardInterrupt:
+    os._exit(130)  # at once, so that no exit handler can save what `close` did not
 """
 
 _HANDLERS = """
@@ -95,7 +98,7 @@ sys.exit(child.exitcode)
 """
 
 SCRIPTS = {
-    "Ctrl-C, again and again, in close": (_INTERRUPTED, -signal.SIGINT),
+    "Ctrl-C, again and again, in close": (_INTERRUPTED, 130),
     "handlers that call the engine": (_HANDLERS, 0),
     "forks at any moment": (_FORKS, 0),
     "an engine that a child process never closes": (_CHILD, 0),
@@ -105,6 +108,8 @@ SCRIPTS = {
 @pytest.mark.parametrize("case", SCRIPTS)
 def test_every_finished_turn_is_saved(tiny, tmp_path, case):
     script, status = SCRIPTS[case]
+    if script is _CHILD and mx.default_device().type != mx.cpu:
+        pytest.skip("a GPU cannot be used in a child that was forked after MLX was imported")
     command = [sys.executable, "-c", _PRELUDE + script, tiny(), tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == status, done.stderr
