@@ -37,7 +37,7 @@ def test_unknown_models(tiny, tmp_path, monkeypatch):
     (novel / "config.json").write_text('{"model_type": "not_yet_invented"}')
     for model, cause in [
         ("nobody/no-such-model", "nobody/no-such-model"),
-        ("/no/such/folder", "not a local folder"),
+        ("/no/such/folder", "there is no folder"),
         (tmp_path, "no config.json"),
         (broken / "config.json", "is a file"),
         (broken, "cannot load"),
