@@ -264,6 +264,12 @@ def test_a_hosted_tool_is_left_out_and_reported_unless_it_is_demanded(http, path
         assert refusal.status_code == 400 and "hosts no tools" in refusal.text
 
 
+def test_a_pattern_may_hold_slashes_and_half_an_emoji():
+    pattern = {"type": "grammar", "syntax": "regex", "definition": "a/b[x\ud83d]"}
+    arguments = as_responses(tools=[CUSTOM | {"format": pattern}])
+    assert fits(arguments, {"input": "a/bx"}) and not fits(arguments, {"input": "abx"})
+
+
 def test_two_tools_cannot_share_a_full_name():
     with pytest.raises(InvalidRequestError, match=r"two tools are named 'a\.b'"):
         as_responses(tools=[function("a.b"), group("a", function("b"))])

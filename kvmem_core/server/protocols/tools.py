@@ -63,7 +63,7 @@ def custom_tool(name: str, description: str | None, grammar: Grammar | None) -> 
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
     if grammar is None:
         return Tool(name, description, object_schema(["input"], input=text), kind="custom")
-    source = grammar.definition
+    source = grammar.definition.encode(errors="replace").decode()  # JSON allows lone surrogates
     if grammar.syntax == "regex":
         text["description"] += f" It must match this regular expression: {source}"
         source = f"start: /{llguidance.regex_to_lark(source, '')}/"
