@@ -285,7 +285,7 @@ class Network:
         """Call the model with a cache of ours for each layer, and return the logits of `rows`."""
         paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
         cache_class = PagedCache if paged else DenseCache
-        pacer = Pacer(math.prod(inputs.shape), early)
+        pacer = Pacer(math.prod(inputs.shape) >= self.backend.paced_tokens, early)
         unfilled: set[PagedCache] = set()
         recurrence = None
         if self._ragged:

@@ -14,10 +14,12 @@ from kvmem_core.model.layer_map import flat_caches, windows_from_masks
 from kvmem_core.model.network import Network, SequenceInput
 from kvmem_core.model.weights import Weights
 
+_Steps = list[list[tuple[int, int, int]]]
 # Each step lists (sequence, start, end). In order: two lone chunks, a decode beside a chunk, and
 # two decodes at different positions.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
+_LONG_STEPS = [[(sequence, 0, _LENGTH) for sequence in range(3)]]  # the third repeats the first
 # Each row is (cached tokens, new tokens): decodes beside a chunk, and then a decode alone.
 _PACKED_BATCHES = [(150, 1), (140, 1), (130, 12)], [(150, 1)]
 _SAMPLED_LOGITS = 32
@@ -56,10 +58,12 @@ class Probe:
 
     def check(self, network: Network, heads: int) -> None:
         """Raise unless a network with empty pools gives the stock logits, but for rounding."""
-        self._check_logits(network)
+        self._check_logits(network, _STEPS)
         if network.replayer:  # its pages have been checked on the same route without replay
             if network.replayer.problem:
                 raise TypeError(network.replayer.problem)
+            if network.replayer.takes_chunks:
+                self._check_logits(network, _LONG_STEPS)
             return
         # Eight tokens never reach a packed page, and on real keys the codec's error would hide a
         # small fault. So those pages are checked apart from the model.
@@ -81,16 +85,16 @@ class Probe:
             self._references.append(self._run_stock(draw, make_prompt_cache(self._weights.module)))
         return self._references[draw]
 
-    def _check_logits(self, network: Network) -> None:
+    def _check_logits(self, network: Network, steps: _Steps) -> None:
         for kernels in network.kernels:
-            kernels.exact.resize(2)
+            kernels.exact.resize(3)
         dtypes = {group.dtype for group in network.spec.groups}
         tolerance = _FLOAT32_TOLERANCE if dtypes == {"float32"} else _TOLERANCE
         # Rounding can tip a token to another expert, which moves its logits as a fault would. A
         # fault shows again with other tokens, and such chance does not. So each row keeps its best.
         errors = np.array(np.inf)
         for draw in range(_EXPERT_DRAWS if has_experts(self._weights.module) else 1):
-            errors = np.minimum(errors, self._errors(network, self._reference(draw)))
+            errors = np.minimum(errors, self._errors(network, steps, self._reference(draw)))
             error = np.max([np.median(errors), np.max(errors) / 4])  # one row gets more slack
             if error <= tolerance:
                 return
@@ -98,17 +102,17 @@ class Probe:
         if not (error <= _WIDEST_TOLERANCE and error <= 2 * self._sensitivity(precision)):
             raise FloatingPointError(f"its logits differ from mlx-lm's by {np.max(errors):.0%}")
 
-    def _errors(self, network: Network, reference: _Reference) -> list[float]:
+    def _errors(self, network: Network, steps: _Steps, reference: _Reference) -> list[float]:
         """Run the steps, and return how far each part's logits are from mlx-lm's."""
         errors = []
-        for step in _STEPS:
+        for step in steps:
             output = network.forward(
                 [_sequence_input(network, reference.tokens, *part) for part in step]
             )
             mx.eval(output.pending)
             output.keep()
-            expected = np.stack([reference.logits[sequence, end - 1] for sequence, _, end in step])
-            errors += _distances(output.logits, expected)
+            expected = [reference.logits[sequence % 2, end - 1] for sequence, _, end in step]
+            errors += _distances(output.logits, np.stack(expected))
         return errors
 
     def _sensitivity(self, precision: float) -> float:
@@ -140,7 +144,7 @@ def _sequence_input(
     page_table = np.array([~sequence], np.int32)  # a negative entry names an exact page
     spans = [Span(start, end - start, page_table)] * len(network.kernels)
     state = sequence if network.spec.state else None
-    return SequenceInput(tokens[sequence, start:end], start, spans, state, logits=1)
+    return SequenceInput(tokens[sequence % 2, start:end], start, spans, state, logits=1)
 
 
 def _distances(logits: Array, expected: np.ndarray) -> list[float]:

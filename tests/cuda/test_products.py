@@ -1,13 +1,19 @@
 """The CUDA weight products against NumPy's, and the layers that call them."""
 
+import functools
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm import utils
 
-from kvmem_core.backends.cuda import layers, linear
+from kvmem_core.backends.cuda import layers, linear, matmul
 from kvmem_core.backends.cuda.experts import ExpertProducts, route
-from kvmem_core.backends.cuda.linear import Format, Products
+from kvmem_core.backends.cuda.formats import Format
+from kvmem_core.backends.cuda.linear import Products
+from kvmem_core.backends.cuda.replay.recording import Frame
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def exact(array):
@@ -56,6 +62,36 @@ def test_products(device, form, outputs):
     if len(outputs) == 1:
         rows = products.look_up(mx.array([[outputs[0] - 1], [0], [3]]))
         np.testing.assert_allclose(exact(rows)[:, 0], weights[0][[-1, 0, 3]], atol=0.04)
+
+
+@pytest.mark.parametrize(
+    "form, outputs, tokens",
+    [
+        (Format(mx.bfloat16, 768 + 64, 64), (132, 7), 19),
+        (Format(mx.float16, 72, 0), (20,), 70),
+        slow(Format(mx.bfloat16, 1096, 0), (34, 7, 16), 32),
+        slow(Format(mx.float16, 544, 32), (260,), 130),
+        slow(Format(mx.bfloat16, 576, 64, bits=8), (20,), 64),
+        slow(Format(mx.float16, 160, 32, bits=3), (20,), 64),
+        slow(Format(mx.bfloat16, 544, 32, microscaled=True), (20,), 33),
+    ],
+    ids=str,
+)
+def test_the_products_of_a_long_replay(device, form, outputs, tokens):
+    mx.random.seed(0)
+    matrices, weights = zip(*(random_matrix(form, count) for count in outputs), strict=True)
+    kernel, blocks, (counters, sums), scalars = matmul.command(
+        device, form, outputs, Frame(tokens, ())
+    )
+    assert blocks[2] > 1 or form.inputs < 768  # so some cases share their inputs out
+    scratch = [mx.zeros(n, mx.uint8) for n in (sums - counters, matmul.scratch_bytes(device))]
+    for _ in range(2):  # the second finds the counters as the first left them
+        x = mx.random.normal((tokens, form.inputs)).astype(form.dtype)
+        inputs = [*scratch, x, *(array for matrix in matrices for array in matrix)]
+        results = kernel(inputs, blocks, [(tokens, n) for n in outputs], form.dtype, scalars)
+        for result, weight in zip(results, weights, strict=True):
+            expected = exact(x) @ weight.T
+            assert np.abs(exact(result) - expected).max() < 0.03 * expected.std()
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,19 @@ def test_a_batch_drafts_and_a_restart(tiny, tmp_path, monkeypatch, architecture,
         assert max(map(stock.error, prompts, replies)) < 0.02
 
 
+@pytest.mark.parametrize("architecture", [slow("qwen3"), slow("qwen3_next")])
+def test_chunks_of_near_lengths_share_one_graph(tiny, architecture):
+    folder = tiny(architecture, dtype="float16", bits=4)
+    prompts = [conversation(text(length, length), "so") for length in (40, 43)]
+    with Engine(folder, disk_budget=0, kernels="cuda", kv_bits=16, speculate=False) as engine:
+        replies = [ask(engine, prompt, max_tokens=2) for prompt in prompts]
+        graphs = inside(engine, lambda core: list(core.runner.network.replayer._graphs))
+    assert {frame.rows for frame in graphs} <= {1, 32, 64, 96} and len(graphs) <= 4
+    assert max(frame.rows for frame in graphs) >= 64
+    with mx.stream(mx.cpu):
+        assert max(map(exact_stock(folder).error, prompts, replies)) < 0.02
+
+
 def test_a_graph_outlives_a_resize_of_the_pools(tiny):
     prompt, folder = conversation(text(140, 1), "so"), tiny("qwen3", dtype="float16")
 

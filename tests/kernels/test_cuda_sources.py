@@ -7,9 +7,11 @@ import mlx.core as mx
 import pytest
 
 from kvmem_core.backends.cuda.driver import Device
+from kvmem_core.backends.cuda.formats import Format
 from kvmem_core.backends.cuda.group import page_kernel
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.linear import MAX_TOKENS, Format, linear_kernel
+from kvmem_core.backends.cuda.linear import MAX_TOKENS, linear_kernel
+from kvmem_core.backends.cuda.matmul import matmul_kernel
 from kvmem_core.backends.cuda.paged import PagedAttention
 from kvmem_core.backends.cuda.prefill import PrefillAttention
 from kvmem_core.cache.spec import GroupSpec
@@ -50,4 +52,5 @@ def test_the_other_kernels_compile_for_ampere(tmp_path):
 def test_the_weight_products_compile_for_ampere(tmp_path, dtype, group, count):
     device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
     kernel = linear_kernel(device, Format(dtype, 4096, group), count, MAX_TOKENS, count > 1)
-    compile_together([kernel], "sm_86", tmp_path)
+    long = matmul_kernel(device, Format(dtype, 4096, group), count, 64)
+    compile_together([kernel, long], "sm_86", tmp_path)

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from kvmem_core.backends.cuda import driver, layers, nvrtc, paged, pinned
+from kvmem_core.backends.cuda import driver, layers, linear, nvrtc, paged, pinned
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.states import CudaStates
@@ -24,6 +24,7 @@ class CudaBackend(Backend):
     name = "cuda"
     shortcuts = "weight products, and any experts or recurrent layers"
     prefill_chunk = 2048
+    paced_tokens = linear.MAX_TOKENS + 1  # such a pass dequantizes each matrix
     lookahead = starts_early = replays = True
 
     def identity(self) -> str:

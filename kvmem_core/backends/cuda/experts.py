@@ -11,8 +11,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from kvmem_core.backends.cuda.driver import Device
+from kvmem_core.backends.cuda.formats import Format
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.linear import MAX_TOKENS, SIZES, Format, blocks_for, linear_kernel
+from kvmem_core.backends.cuda.linear import MAX_TOKENS, SIZES, blocks_for, linear_kernel
 from kvmem_core.backends.cuda.replay import recording
 from kvmem_core.backends.cuda.replay.recording import Command, Frame
 

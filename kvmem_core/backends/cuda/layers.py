@@ -15,7 +15,8 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from kvmem_core.backends.cuda import jit
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.experts import MAX_EXPERTS, ExpertProducts, Routing, route
-from kvmem_core.backends.cuda.linear import MAX_TOKENS, Format, Products
+from kvmem_core.backends.cuda.formats import Format
+from kvmem_core.backends.cuda.linear import MAX_TOKENS, Products
 from kvmem_core.backends.cuda.replay import recording
 from kvmem_core.backends.interface import Switch
 from kvmem_core.backends.shared.rebind import mix_in

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from kvmem_core.backends.cuda import matmul
 from kvmem_core.backends.cuda.driver import Device
-from kvmem_core.backends.cuda.jit import Constants, Kernel, Launch
+from kvmem_core.backends.cuda.formats import Format, each_matrix, format_kernel
+from kvmem_core.backends.cuda.jit import Kernel, Launch
 from kvmem_core.backends.cuda.replay import recording
 from kvmem_core.backends.cuda.replay.recording import Command, Frame
 
@@ -20,19 +22,6 @@ Shape = tuple[int, ...]
 
 MAX_TOKENS = 64  # beyond it, reading the inputs again for each block costs more than it saves
 SIZES = (4, 8, 16, 32, 64)  # of tokens, each with a kernel of its own
-
-
-class Format(NamedTuple):
-    dtype: mx.Dtype
-    inputs: int
-    group: int  # inputs with one scale, or 0 for plain weights
-    bits: int = 4  # of a code
-    microscaled: bool = False  # mxfp4: codes are floats, and scales are powers of two
-
-    @property
-    def supported(self) -> bool:
-        whole = self.group % 32 == 0 and self.inputs % 8 == 0  # in pieces of 16 bytes
-        return self.dtype in (mx.bfloat16, mx.float16) and whole and self.inputs > 0
 
 
 class _Tuning(NamedTuple):
@@ -56,20 +45,6 @@ _TUNINGS = {
 }
 
 
-def _format_kernel(
-    device: Device,
-    file: str,
-    form: Format,
-    constants: Constants,
-    macros: dict[str, str],
-    **more: int,
-) -> Kernel:
-    layout = {"BITS": form.bits if form.group else 16, "MICROSCALED": int(form.microscaled)}
-    constants = {"T": form.dtype, "GROUP": form.group or 1, **layout, **constants}
-    factors = str(2 - form.microscaled if form.group else 0)
-    return Kernel(device, file, constants, macros={"FACTORS": factors, **macros}, **more)  # type: ignore[arg-type]
-
-
 @cache
 def linear_kernel(
     device: Device, form: Format, count: int, size: int, experts: bool = False
@@ -81,14 +56,14 @@ def linear_kernel(
     warps = -(-turns // -(-turns // most))
     resident = min(resident, 16) if form.group and form.bits > 4 else resident
     constants = {"TOKEN_TILES": -(-size // 8), "ROWS": rows, "WARPS": warps}
-    macros = {"EXPERTS": str(int(experts)), "EACH(f)": " ".join(f"f({n})" for n in range(count))}
+    macros = {"EXPERTS": str(int(experts)), **each_matrix(count)}
     sizes = {"threads": 32 * warps, "resident": min(16, max(1, resident // warps))}
-    return _format_kernel(device, "linear", form, constants, macros, **sizes)
+    return format_kernel(device, "linear", form, constants, macros, **sizes)
 
 
 @cache
 def embed_kernel(device: Device, form: Format) -> Kernel:
-    return _format_kernel(device, "embed", form, {}, {})
+    return format_kernel(device, "embed", form, {}, {})
 
 
 def blocks_for(form: Format, outputs: Shape, size: int) -> int:
@@ -135,15 +110,21 @@ class Products:
             return None
 
         def build(frame: Frame, address: int) -> Command:
-            command = _command(self._device, self._form, self._outputs, frame.rows)
-            return command._replace(inputs=[address, *self._arrays])
+            product = self._device, self._form, self._outputs
+            if frame.rows >= matmul.MIN_TOKENS:
+                command = matmul.command(*product, frame)
+            else:
+                command = _command(*product, frame.rows)
+            return command._replace(inputs=[*command.inputs, address, *self._arrays])
 
         shapes = [(*x.shape[:-1], count) for count in self._outputs]
         return recorder.call([x], shapes, x.dtype, build)
 
     def kernels(self) -> list[Kernel]:
         """List the kernel of each size."""
-        return [linear_kernel(self._device, self._form, len(self._outputs), n) for n in SIZES]
+        product = self._device, self._form, len(self._outputs)
+        kernels = [linear_kernel(*product, size) for size in SIZES]
+        return kernels + [matmul.matmul_kernel(*product, size) for size in matmul.SIZES]
 
     def look_up(self, tokens: mx.array) -> mx.array:
         """Return the only matrix's rows for `[rows, 1]` tokens, as an embedding does."""

@@ -10,7 +10,7 @@ import numpy as np
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel
 from kvmem_core.backends.cuda.ordering import LaunchOrder
-from kvmem_core.backends.cuda.replay.recording import Command, Frame, Recorder
+from kvmem_core.backends.cuda.replay.recording import Command, Frame, Recorder, padded_rows
 from kvmem_core.backends.cuda.storage import DeviceStorage
 from kvmem_core.backends.interface import Rule, StateSpan, filter_table, is_convolution
 from kvmem_core.backends.shared.buffers import BufferStates, Lease
@@ -145,10 +145,16 @@ class _Pass(_Launches):
         return states.chain.launch(kernel, inputs, grid, [like.shape], like.dtype, scalars)[0]
 
 
+def _padded(table: np.ndarray) -> np.ndarray:
+    """Add a row of zeros for each spare row of a replay. Such a row reads and writes no state."""
+    spare = padded_rows(len(table)) - len(table)
+    return np.pad(table, [(0, spare), (0, 0)]) if spare else table
+
+
 class _RecordedPass(_Launches):
     def __init__(self, states: CudaStates, recorder: Recorder, place: int) -> None:
         self.states, self._recorder = states, recorder
-        self._source = recorder.source(place, lambda passes: (passes[place].table, None))
+        self._source = recorder.source(place, lambda passes: (_padded(passes[place].table), None))
 
     def pending(self) -> None: ...
 

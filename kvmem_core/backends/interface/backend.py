@@ -25,6 +25,8 @@ class Switch:
 
 
 class Replayer(Protocol):
+    takes_chunks: bool  # whether it replays longer passes too, with kernels of their own
+
     @property
     def problem(self) -> str | None:
         """Why some pass could not be recorded."""
@@ -49,6 +51,7 @@ class Backend(abc.ABC):
     starts_early = False  # whether a short pass goes to the device before it is fully built
     replays = False  # whether it has a `replayer`
     overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
+    paced_tokens = 256  # from this length on, the host waits for a pass layer by layer
     takes_rows = False  # whether a pass also takes a decode's own `[T, heads, 1, dim]`
     absorbs_chunks = False  # whether a latent prefill is faster absorbed, as a decode is
 

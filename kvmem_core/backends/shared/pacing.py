@@ -8,15 +8,15 @@ import mlx.core as mx
 
 from kvmem_core.backends.interface import Array
 
-_LONG_PASS_TOKENS = 256  # in a shorter one the device would wait for the host
 _LAYERS_AT_ONCE = 4  # of a short pass. On an H100, 2 gained no more and 8 gained less.
 
 
 class Pacer:
     """Submits the layers of one pass. With `early`, a short one starts before it is built."""
 
-    def __init__(self, tokens: int, early: bool) -> None:
-        self._long, self._early = tokens >= _LONG_PASS_TOKENS, early
+    def __init__(self, long: bool, early: bool) -> None:
+        self._long = long
+        self._early = early
         self._layers = 0
         self._previous: mx.array | None = None
 

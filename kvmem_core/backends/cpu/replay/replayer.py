@@ -16,6 +16,8 @@ _TAPES = 16  # one for each size of batch
 
 
 class TapeReplayer:
+    takes_chunks = False
+
     def __init__(self, kernels: Sequence[Any]) -> None:
         self._kernels = kernels
         self._tapes: dict[int, Tape | None] = {}  # the last used comes last

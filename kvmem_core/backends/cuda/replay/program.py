@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import mlx.core as mx
 
+from kvmem_core.backends.cuda import matmul
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.linear import MAX_TOKENS
 from kvmem_core.backends.cuda.replay.fuse import RESHAPES, THREADS, VIEWS, fuse
-from kvmem_core.backends.cuda.replay.recording import ROWS, Command, Frame
+from kvmem_core.backends.cuda.replay.recording import MAX_ROWS, ROWS, Command, Frame
 from kvmem_core.backends.cuda.replay.trace import Node, Step, Trace
 from kvmem_core.backends.cuda.storage import locate
 from kvmem_core.backends.cuda.stream import RawLaunch
 
 
 class Program:
-    """`tokens`, `positions` and `logits` are addresses. The positions follow the tokens."""
+    """`tokens`, `positions`, `logits` and `scratch` are addresses. Positions follow the tokens."""
 
     def __init__(self, device: Device, trace: Trace) -> None:
         self._device, self.sources = device, trace.sources
@@ -26,7 +26,8 @@ class Program:
         self._steps = list(_with_fused_steps(device, trace, logits))
         offsets, size = _place([trace.tokens, trace.positions], self._steps, logits)
         self._arena = mx.zeros(-(-size // 4), mx.uint32)
-        (base,) = locate(device, [self._arena])
+        self._scratch = mx.zeros(matmul.scratch_bytes(device) // 4, mx.uint32)
+        base, self.scratch = locate(device, [self._arena, self._scratch])
         self._addresses = {node: base + offset for node, offset in offsets.items()}
         self._constants: dict[int, tuple[mx.array, mx.array, int]] = {}  # which keeps them alive
         self.tokens, self.positions = (
@@ -123,7 +124,7 @@ def _place(given: list[Node], steps: Sequence[Step], kept: Node) -> tuple[dict[N
     offsets, end = {}, 0
 
     def size(node: Node) -> int:
-        return -(-MAX_TOKENS * math.prod(node.shape[1:]) * node.dtype.size // 256) * 256
+        return -(-MAX_ROWS * math.prod(node.shape[1:]) * node.dtype.size // 256) * 256
 
     for number, step in enumerate([Step([], given, Command), *steps], -1):
         for node in step.outputs:

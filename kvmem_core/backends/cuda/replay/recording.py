@@ -14,9 +14,18 @@ import numpy as np
 from kvmem_core.backends.cuda.jit import Blocks, Kernel
 
 ROWS = 5  # unlike any other size in a model, so that code which mixes tokens cannot pass unseen
+MAX_ROWS = 256  # of a replayed pass
 
 # From a replay's real passes: a table to upload, and all else that launches depend on.
 Source = Callable[[Sequence[Any]], tuple[np.ndarray, Hashable]]
+
+
+def padded_rows(tokens: int) -> int:
+    """Return the rows that replay this many tokens. Sizes are few, since each must be captured.
+
+    The spare rows compute garbage. No kernel mixes rows, and none stores their keys or states.
+    """
+    return tokens if tokens <= 16 else -(-tokens // 32) * 32
 
 
 class Frame(NamedTuple):
@@ -24,6 +33,7 @@ class Frame(NamedTuple):
 
     rows: int
     tables: tuple[tuple[int, Any], ...]  # for each source: its table's address, and the rest
+    scratch: int = 0  # the address of memory that any launch may use while it runs
 
 
 class Command(NamedTuple):

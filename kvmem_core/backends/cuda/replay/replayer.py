@@ -1,4 +1,4 @@
-"""Running short passes as CUDA graphs, one for each number of tokens."""
+"""Running short passes as CUDA graphs, one for each size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,19 +8,23 @@ import numpy as np
 
 from kvmem_core.backends.cuda import stream
 from kvmem_core.backends.cuda.driver import Device
-from kvmem_core.backends.cuda.linear import MAX_TOKENS
 from kvmem_core.backends.cuda.replay.program import Program
-from kvmem_core.backends.cuda.replay.recording import Frame, Recorder
+from kvmem_core.backends.cuda.replay.recording import MAX_ROWS, Frame, Recorder, padded_rows
 from kvmem_core.backends.cuda.replay.sampler import Logits, Sampler
 from kvmem_core.backends.cuda.replay.table import Table
 from kvmem_core.backends.cuda.replay.trace import trace
 from kvmem_core.backends.interface import Array, Run
 
 _GRAPHS = 128
+# A replay attends with the decode kernel. Past this many pairs of a query and a key, the prefill
+# kernel saves a longer pass more time than replaying does.
+_MOST_SCORES = 3 << 20
+_ALWAYS_REPLAYED = 128  # tokens
 
 
 class GraphReplayer:
     problem = None  # a pass that cannot be traced raises, which the probe sees
+    takes_chunks = True
 
     def __init__(self, device: Device, kernels: Sequence[Any]) -> None:
         self._device, self._kernels, self._stream = device, kernels, stream.Stream(device)
@@ -31,7 +35,9 @@ class GraphReplayer:
         self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
     ) -> Logits | None:
         count = len(positions)
-        if count > MAX_TOKENS or isinstance(tokens, mx.array):
+        if count > MAX_ROWS or isinstance(tokens, mx.array):
+            return None
+        if count > _ALWAYS_REPLAYED and positions.sum() > _MOST_SCORES:
             return None
         program = self._program or self._record(run)
         for kernels in self._kernels:
@@ -43,10 +49,11 @@ class GraphReplayer:
         if isinstance(tokens, Logits):  # its draw has left them in place
             self._stream.upload(program.positions, positions)
         else:
-            both = np.zeros((2, MAX_TOKENS), np.int32)
+            both = np.zeros((2, MAX_ROWS), np.int32)
             both[0, :count], both[1, :count] = tokens, positions
             self._stream.upload(program.tokens, both)
-        frame, graphs = Frame(count, tuple(bound)), self._graphs
+        frame = Frame(padded_rows(count), tuple(bound), program.scratch)
+        graphs = self._graphs
         graph = graphs[frame] = graphs.pop(frame, None) or self._stream.capture(
             program.launches(frame)
         )

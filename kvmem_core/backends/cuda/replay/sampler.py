@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from kvmem_core.backends.cuda import driver
 from kvmem_core.backends.cuda.jit import Kernel, compile_ahead
-from kvmem_core.backends.cuda.linear import MAX_TOKENS
 from kvmem_core.backends.cuda.replay.program import Program
+from kvmem_core.backends.cuda.replay.recording import MAX_ROWS
 from kvmem_core.backends.cuda.replay.table import Table
 from kvmem_core.backends.cuda.stream import RawLaunch, Stream
 from kvmem_core.backends.interface import Choice, DeviceLogits
@@ -31,7 +31,7 @@ class Sampler:
         self._stream, self._program, self._table = stream, program, Table(device, stream)
         self._kernel = sample_kernel(device, program.dtype, program.vocabulary)
         compile_ahead([self._kernel])
-        self._results = driver.pinned_bytes(8 * MAX_TOKENS).view(np.int32).reshape(-1, 2)
+        self._results = driver.pinned_bytes(8 * MAX_ROWS).view(np.int32).reshape(-1, 2)
 
     def read(self, row: int) -> NDArray[np.float32]:
         program = self._program

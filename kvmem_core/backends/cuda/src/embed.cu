@@ -9,12 +9,7 @@ KERNEL(const int* tokens, PARAMETERS(0) uint4* out, int rows, int inputs) {
     Piece p = load_piece(ARRAYS(0), row, piece, inputs);
     p.take(load_factors(ARRAYS(0), row, piece * PIECE, inputs));
     UNROLL for (int i = 0; i < PIECE / 8; i++) {
-      uint4 w = p.eight(i);
-      if (SHUFFLED) {
-        w = {__byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410),
-             __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
-      }
-      out[(blockIdx.x * inputs + piece * PIECE) / 8 + i] = w;
+      out[(blockIdx.x * inputs + piece * PIECE) / 8 + i] = p.eight_in_order(i);
     }
   }
 }

@@ -29,6 +29,13 @@ struct Piece {
     return {two(index, 0), two(index, 1), two(index, 2), two(index, 3)};
   }
 
+  DEVICE uint4 eight_in_order(int index) const {
+    uint4 w = eight(index);
+    if (!SHUFFLED) return w;
+    return {__byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410),
+            __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
+  }
+
   DEVICE u32 two(int index, int place) const {
     if constexpr (MICROSCALED) {
       // As the lowest exponent bits and the first fraction bit, a code is its value times a power.
