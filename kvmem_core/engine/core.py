@@ -48,6 +48,8 @@ class Core:
         offload = self._renderers.submit
         speculator = self._speculator() if config.speculate else None
         self.scheduler = Scheduler(self.tiers, offload, chunk, config.max_batch, speculator)
+        if backend.chunk_beside_decodes and not config.prefill_chunk:
+            self.scheduler.chunk_beside_decodes = min(chunk, backend.chunk_beside_decodes)
         self.idle = IdlePrefills(self.scheduler, offload)
         self.scheduler.on_finish = self.idle.turn_finished
         # Each is called after every forward pass, with its plan and the time when it began.

@@ -1,12 +1,36 @@
-"""Progress bars for long prefills."""
+"""What a terminal shows while the model loads, and during long prefills."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
 from kvmem_core.engine.request import Priority, Request
 
 DELAY_SECONDS = 0.3  # a quicker prefill shows no bar
+LOAD_DELAY_SECONDS = 1.0
+
+
+def _wanted(enabled: bool | None) -> bool:
+    return bool(sys.stderr and sys.stderr.isatty()) if enabled is None else enabled
+
+
+@contextlib.contextmanager
+def announcing_load(enabled: bool | None) -> Iterator[None]:
+    """Say that the model is loading, unless that is over at once."""
+    if not _wanted(enabled):
+        yield
+        return
+    line = "Loading the model. Its first start on a machine also compiles kernels."
+    timer = threading.Timer(LOAD_DELAY_SECONDS, tqdm.write, [line, sys.stderr])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 class _Bar(tqdm):
@@ -15,7 +39,7 @@ class _Bar(tqdm):
 
 class Progress:
     def __init__(self, enabled: bool | None) -> None:
-        self._enabled = bool(sys.stderr and sys.stderr.isatty()) if enabled is None else enabled
+        self._enabled = _wanted(enabled)
         self._bars: dict[Request, tqdm] = {}
 
     def show(self, running: list[Request]) -> None:

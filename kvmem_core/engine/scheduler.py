@@ -49,6 +49,7 @@ class Scheduler:
         self._tiers = tiers
         self._offload = offload
         self._chunk = chunk
+        self.chunk_beside_decodes = chunk  # a backend may want a shorter one
         self._idle_chunk = max(PAGE, chunk // 8 // PAGE * PAGE)  # small, to give way at once
         self._max_batch = max_batch
         self._steps = itertools.count()
@@ -239,9 +240,10 @@ class Scheduler:
                 prefilling.append(request)
         if prefilling and next(self._steps) % _FAIR_STEP:
             prefilling.sort(key=lambda request: request.turn.sequence.remaining)
-        budget = self._chunk
+        chunk = self.chunk_beside_decodes if plan else self._chunk
+        budget = chunk
         for request in prefilling:
-            size = self._idle_chunk if request.priority is Priority.IDLE else self._chunk
+            size = self._idle_chunk if request.priority is Priority.IDLE else chunk
             sequence = request.turn.sequence
             count = request.prompt.run_length(sequence.length, sequence.next_chunk(size))
             if count <= budget:

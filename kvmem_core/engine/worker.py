@@ -19,6 +19,7 @@ from kvmem_core import limits
 from kvmem_core.cache.pages import Pages
 from kvmem_core.config import Config
 from kvmem_core.engine import lifetime
+from kvmem_core.engine.progress import announcing_load
 from kvmem_core.engine.request import Priority, Request, Status
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
 from kvmem_core.remote.tier import SharedTier
@@ -61,7 +62,8 @@ class Worker:
 
         lifetime.register(self)
         try:
-            self._wait(launch)
+            with announcing_load(config.progress):
+                self._wait(launch)
         except BaseException:
             self.stop(hurry=True)
             raise

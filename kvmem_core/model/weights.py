@@ -62,6 +62,7 @@ class Weights:
         self.module = module
         self.nbytes, self.dtype = _size_and_dtype(module)
         self._lock = threading.Lock()
+        self._replaced: list[tuple[Any, mx.array]] | None = None  # found by the first call
         for submodule in module.modules():
             rope.attach(submodule)
         self._switch = backend.adopt(module)
@@ -80,8 +81,24 @@ class Weights:
             recurrent.forget_read()
             # A pass that needs no logits keeps one row, since kernels take no empty array.
             vars(self._trunk)["rows"] = None if rows is None else np.array(rows or [0], np.int32)
-            logits = self.module(tokens, cache=caches)
+            logits = self._run(tokens, caches)
             return self._trunk.pick(logits)  # in case the trunk returned more than hidden states
+
+    def _run(self, tokens: Any, caches: list[Any]) -> Any:
+        # Gemma 3n replaces some weights at each call, by lazy clipped copies. Left in place, those
+        # would chain up, and belong to a trace or a thread that has ended.
+        if self._replaced is None:
+            before = [(layer, layer.get("weight")) for layer in self.module.modules()]
+            logits = self.module(tokens, cache=caches)
+            changed = [layer for layer, weight in before if layer.get("weight") is not weight]
+            self._replaced = [(layer, layer["weight"]) for layer in changed]
+            mx.eval([weight for _, weight in self._replaced])
+            return logits
+        try:
+            return self.module(tokens, cache=caches)
+        finally:
+            for layer, weight in self._replaced:
+                layer["weight"] = weight
 
 
 def shared_weights(folder: Path, config: Config, backend: Backend) -> Weights:

@@ -79,8 +79,8 @@ def test_chunks_of_near_lengths_share_one_graph(tiny, architecture):
     with Engine(folder, disk_budget=0, kernels="cuda", kv_bits=16, speculate=False) as engine:
         replies = [ask(engine, prompt, max_tokens=2) for prompt in prompts]
         graphs = inside(engine, lambda core: list(core.runner.network.replayer._graphs))
-    assert {frame.rows for frame in graphs} <= {1, 32, 64, 96} and len(graphs) <= 4
-    assert max(frame.rows for frame in graphs) >= 64
+    long = [frame.rows for frame in graphs if frame.rows > 16]
+    assert long in ([64], [96])  # a hybrid stops at the page's end, for a checkpoint
     with mx.stream(mx.cpu):
         assert max(map(exact_stock(folder).error, prompts, replies)) < 0.02
 

@@ -100,7 +100,10 @@ def test_a_pass_that_starts_before_it_is_built_gives_the_same(tiny, monkeypatch,
     def replies(early):
         engine, _ = started(tiny(architecture, dtype=DTYPE), ahead=True)
         with engine:
-            inside(engine, lambda core: core.runner.network).starts_early = early
+            network = inside(engine, lambda core: core.runner.network)
+            network.starts_early = early
+            network.replayer = None
+            network.backend.paced_tokens = 1024
             sent.clear()
             first = ask(engine, PROMPTS[0], agent="a")
             second = ask(engine, follow_up(PROMPTS[0], first, "and?"), agent="a")

@@ -191,6 +191,7 @@ def test_a_failure_in_a_step_costs_only_its_own_request(engine, stock, model):
         with pytest.raises(kvmem.KVMemError, match="out of luck"):
             ask(engine, conversation(text(100), "hi"), max_tokens=9)
 
+    inside(engine, lambda core: core.runner).lookahead = False  # which would bypass `forward`
     network.forward = faulty
     _, reply = together(engine, [unlucky, functools.partial(ask, engine, HELLO, max_tokens=20)])
     assert stock(model).error(HELLO, reply) < ROUNDING

@@ -231,8 +231,7 @@ def layer_cost(strategy, lengths, tokens):
 def test_a_layer_costs_the_host_little_more_for_sixteen_agents(strategy, tokens):
     one = layer_cost(strategy, [640], tokens)
     sixteen = layer_cost(strategy, [64 * n for n in range(1, 17)], tokens)
-    if mx.default_device().type == mx.cpu:  # on a GPU, `benchmarks.portable` counts whole layers
-        assert sixteen[0] <= 1.5 * one[0] and sixteen[1] <= 1.5 * one[1]
+    assert sixteen[0] <= 1.5 * one[0] and sixteen[1] <= 1.5 * one[1]
     assert sixteen == layer_cost(strategy, [640, 128], tokens)
 
 

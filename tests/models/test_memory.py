@@ -22,7 +22,7 @@ from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 from kvmem_core.config import Config
 from kvmem_core.model.model import Model
 from kvmem_core.model.network import SequenceInput
-from tests.helpers import KERNELS, follow_up, inside
+from tests.helpers import KERNELS, follow_up, inside, record_batches
 from tests.tiny import ask, conversation, distributions, text
 
 GIB = 1 << 30
@@ -147,6 +147,22 @@ def test_an_integrated_gpu_plans_on_the_hosts_memory(monkeypatch):
     memory = usable.usable_memory(integrated=True)
     assert (memory.planned, memory.available()) == (102 * GIB, 88 * GIB)
     assert usable.usable_memory().planned < 2 * GIB
+
+
+def test_a_mac_prefills_in_long_chunks_unless_an_agent_is_decoding(alone, tiny, monkeypatch):
+    mac = SimpleNamespace(kind=lambda: "metal")
+    monkeypatch.setattr("kvmem_core.backends.portable.backend.device", mac)
+    options = {"kernels": "portable", "kv_bits": 16, "wire_weights": False, "speculate": False}
+    with Engine(tiny(num_hidden_layers=1), disk_budget=0, **options) as engine:
+        batches = record_batches(engine)
+        ask(engine, conversation(text(600), "go"), max_tokens=1)
+        assert max(count for batch in batches for _, count in batch) > 512
+        reply = engine.stream(conversation("", "hi"), max_tokens=8000, logit_bias={65: 100})
+        next(reply)
+        batches.clear()
+        ask(engine, conversation(text(600, 1), "go"), max_tokens=1)
+        reply.close()
+        assert 448 <= max(count for batch in batches for _, count in batch) <= 512
 
 
 def test_turns_after_a_pause_do_not_resize_the_portable_pools(tiny):

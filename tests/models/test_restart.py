@@ -8,6 +8,7 @@ import pytest
 from kvmem import Engine
 from kvmem_core.backends import device
 from kvmem_core.backends.portable.group import _Pass
+from kvmem_core.engine import progress
 from kvmem_core.model import model, probe
 from tests.helpers import inside
 
@@ -49,3 +50,10 @@ def test_a_failed_probe_is_run_again(start, monkeypatch):
         patch.setattr(_Pass, "attend", None)
         assert not start()[1].paged_decode
     assert start()[1].paged_decode
+
+
+@pytest.mark.parametrize("shown", [True, None])
+def test_a_slow_load_is_announced_on_a_terminal(start, monkeypatch, capsys, shown):
+    monkeypatch.setattr(progress, "LOAD_DELAY_SECONDS", 0)
+    start(progress=shown)
+    assert ("Loading the model" in capsys.readouterr().err) == bool(shown)

@@ -8,7 +8,7 @@ from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from kvmem import Engine
-from tests.helpers import KERNELS, ROUNDING
+from tests.helpers import KERNELS, ROUNDING, inside
 from tests.tiny import Stock, ask, conversation, text
 
 # Gemma 4 E2B's plan: 35 layers, of which every fifth is global and the last 20 share keys.
@@ -36,6 +36,17 @@ def test_a_prefill_does_no_more_products_than_mlx_lm(tiny, monkeypatch):
     theirs = graph.getvalue().count('"StopGradient"')
     assert theirs <= ours <= 1.1 * theirs
     assert stock.error(messages, reply) < ROUNDING
+
+
+def test_weights_that_the_model_replaces_at_each_call_stay_evaluated(tiny):
+    def operations(core):
+        graph = io.StringIO()
+        mx.export_to_dot(graph, core.model.weights.module.layers[-1].altup.correction_coefs.weight)
+        return graph.getvalue().count("shape=rectangle")
+
+    with Engine(tiny("gemma3n"), disk_budget=0, kernels="portable") as engine:
+        engine.prime(conversation(text(20), "so"), agent="a")  # no result needs the last layer
+        assert inside(engine, operations) == 0
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

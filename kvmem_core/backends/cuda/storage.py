@@ -88,6 +88,7 @@ class DeviceStorage:
             self._move(*((at[:, None] + offsets).ravel() for at in (self.bases[layers], bases)))
             self._chain.wait()
             self.arrays[layers[0] : layers[-1] + 1], self.bases[layers] = arrays, bases
+            mx.synchronize()  # or MLX may still hold the old arrays during the next round
         self._capacity = capacity
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
