@@ -22,53 +22,46 @@ class AttentionCheck:
     """One ragged pass over a group's last layer. It overwrites the kernels' pools."""
 
     def __init__(self, kernels: GroupKernels, batch: Batch) -> None:
-        self._kernels, self._batch, self._spec = kernels, batch, (spec := kernels.spec)
-        self._random = random = np.random.default_rng(0)
-        self._layer, self._dtype = spec.layers - 1, getattr(mx, spec.dtype)
+        self._kernels = kernels
+        self._batch = batch
+        self._spec = kernels.spec
+        self._random = np.random.default_rng(0)
+        self._layer = self._spec.layers - 1
+        self._dtype = getattr(mx, self._spec.dtype)
         pages = [-(-(past + new) // PAGE) for past, new in batch]
-        self._keys = [_grid(random, (n, spec.kv_heads, spec.key_dim), PAGE) for n in pages]
-        self._keys = [k.transpose(0, 3, 1, 2).reshape(-1, *k.shape[1:3]) for k in self._keys]
+        self._keys = [self._random_keys(count) for count in pages]
         self._values = [self._values_for(keys) for keys in self._keys]
-        tables = np.split(~random.permutation(sum(pages)).astype(np.int32), np.cumsum(pages)[:-1])
+        slots = self._random.permutation(sum(pages)).astype(np.int32)
+        self._tables = np.split(~slots, np.cumsum(pages)[:-1])
         kernels.exact.resize(sum(pages))
-        self._spoil(kernels.exact, range(sum(pages)))
-        cached = [(i, 0, past) for i, (past, _) in enumerate(batch) if past]
-        mx.eval(self._append(cached, tables).pending())
-        full = [
-            (table, page)
-            for table, (past, _) in zip(tables, batch, strict=True)
-            for page in range(past // PAGE)
-            if spec.is_packed(page)
-        ]
-        if full:
-            kernels.packed.resize(len(full) + 1)
-            self._spoil(kernels.packed, range(len(full) + 1))
-            exact = [int(~table[page]) for table, page in full]
-            packed = random.permutation(len(full) + 1)[1:].tolist()
-            kernels.seal(exact, packed)
-            self._spoil(kernels.exact, exact)
-            for (table, page), slot in zip(full, packed, strict=True):
-                table[page] = slot
-        self._tables = tables
+        _fill_with_nan(kernels.exact, range(sum(pages)))
+        cached = [(sequence, 0, past) for sequence, (past, _) in enumerate(batch) if past]
+        mx.eval(self._append(cached).pending())
+        self._seal_full_pages()
 
     def check_attention(
         self, heads: int, dtype: mx.Dtype | None = None, sinks: bool = False
     ) -> None:
         """Raise `FloatingPointError` unless the pass attends as float32 NumPy does."""
-        spec, tokens = self._spec, sum(new for _, new in self._batch)
-        queries = mx.array(self._random.standard_normal((tokens, heads, spec.key_dim), np.float32))
+        spec = self._spec
         dtype = dtype or self._dtype
-        queries, scale = queries.astype(dtype), spec.key_dim**-0.5
-        logits = mx.array(self._random.uniform(0, 4, heads)).astype(dtype) if sinks else None
-        got = self._begin().attend(self._layer, queries, scale, logits)
+        scale = spec.key_dim**-0.5
+        tokens = sum(new for _, new in self._batch)
+        drawn = self._random.standard_normal((tokens, heads, spec.key_dim), np.float32)
+        queries = mx.array(drawn).astype(dtype)
+        sink_logits = mx.array(self._random.uniform(0, 4, heads)).astype(dtype) if sinks else None
+        got = self._begin().attend(self._layer, queries, scale, sink_logits)
+
         rows = iter(to_numpy(queries).reshape(tokens, spec.kv_heads, -1, spec.key_dim) * scale)
-        extra = 0 if logits is None else np.exp(to_numpy(logits)).reshape(spec.kv_heads, -1, 1)
+        sink_weights = np.zeros(1)
+        if sink_logits is not None:
+            sink_weights = np.exp(to_numpy(sink_logits)).reshape(spec.kv_heads, -1, 1)
         expected = []
         for keys, values, (past, new) in zip(self._keys, self._values, self._batch, strict=True):
             for position in range(past, past + new):
                 seen = slice(spec.first_position(position), position + 1)
                 weights = np.exp(np.einsum("hgd,thd->hgt", next(rows), keys[seen]))
-                weights /= weights.sum(-1, keepdims=True) + extra
+                weights /= weights.sum(-1, keepdims=True) + sink_weights
                 expected.append(np.einsum("hgt,thd->hgd", weights, values[seen]))
         _compare(to_numpy(got), np.reshape(expected, got.shape))
 
@@ -82,40 +75,68 @@ class AttentionCheck:
                 if got is not None:
                     _compare(to_numpy(got), expected[seen].swapaxes(0, 1))
 
+    def _random_keys(self, pages: int) -> np.ndarray:
+        """Draw `[tokens, kv_heads, key_dim]`. A channel's 64 tokens in a page share a scale."""
+        shape = self._spec.kv_heads, self._spec.key_dim
+        by_page = _on_grid(self._random, (pages, *shape), PAGE)
+        return by_page.transpose(0, 3, 1, 2).reshape(-1, *shape)
+
     def _values_for(self, keys: np.ndarray) -> np.ndarray:
         spec = self._spec
         if spec.latent:
             return keys[..., : spec.value_dim]
         widths = [min(PAGE, spec.value_dim - at) for at in range(0, spec.value_dim, PAGE)]
-        return np.concatenate([_grid(self._random, keys.shape[:2], n) for n in widths], axis=-1)
+        groups = [_on_grid(self._random, keys.shape[:2], width) for width in widths]
+        return np.concatenate(groups, axis=-1)
+
+    def _seal_full_pages(self) -> None:
+        full = [
+            (table, page)
+            for table, (past, _) in zip(self._tables, self._batch, strict=True)
+            for page in range(past // PAGE)
+            if self._spec.is_packed(page)
+        ]
+        if not full:
+            return
+        slots = len(full) + 1  # one stays NaN
+        self._kernels.packed.resize(slots)
+        _fill_with_nan(self._kernels.packed, range(slots))
+        exact = [int(~table[page]) for table, page in full]
+        packed = self._random.permutation(slots)[1:].tolist()
+        self._kernels.seal(exact, packed)
+        _fill_with_nan(self._kernels.exact, exact)
+        for (table, page), slot in zip(full, packed, strict=True):
+            table[page] = slot
 
     def _begin(self) -> Pass:
-        return self._append([(i, *shape) for i, shape in enumerate(self._batch)], self._tables)
+        return self._append([(sequence, *sizes) for sequence, sizes in enumerate(self._batch)])
 
-    def _append(self, parts: Sequence[tuple[int, int, int]], tables: list[np.ndarray]) -> Pass:
-        spec = self._spec
-        step = self._kernels.begin(
-            [
-                Span(start, count, tables[i][spec.first_page(start) : -(-(start + count) // PAGE)])
-                for i, start, count in parts
-            ]
-        )
-        keys, values = (
-            mx.array(np.concatenate([x[i][start : start + n] for i, start, n in parts]))
-            for x in (self._keys, self._values)
-        )
-        values = None if spec.latent else values.astype(self._dtype)
-        step.append(self._layer, keys.astype(self._dtype), values)
+    def _append(self, runs: Sequence[tuple[int, int, int]]) -> Pass:
+        """Begin a pass, and store its keys and values. A run is (sequence, start, count)."""
+        spans, keys, values = [], [], []
+        for sequence, start, count in runs:
+            end = start + count
+            slots = self._tables[sequence][self._spec.first_page(start) : -(-end // PAGE)]
+            spans.append(Span(start, count, slots))
+            keys.append(self._keys[sequence][start:end])
+            values.append(self._values[sequence][start:end])
+
+        def joined(arrays: list[np.ndarray]) -> mx.array:
+            return mx.array(np.concatenate(arrays)).astype(self._dtype)
+
+        step = self._kernels.begin(spans)
+        step.append(self._layer, joined(keys), None if self._spec.latent else joined(values))
         return step
 
-    @staticmethod
-    def _spoil(storage: Storage, slots: Sequence[int]) -> None:
-        storage.write(slots, np.full((len(slots), storage.row_bytes), 255, np.uint8))
+
+def _fill_with_nan(storage: Storage, slots: Sequence[int]) -> None:
+    storage.write(slots, np.full((len(slots), storage.row_bytes), 255, np.uint8))
 
 
-def _grid(random: np.random.Generator, groups: tuple[int, ...], size: int) -> np.ndarray:
+def _on_grid(random: np.random.Generator, groups: tuple[int, ...], size: int) -> np.ndarray:
     """Draw groups of values that 4 bits hold exactly, each with a scale and a bias of its own."""
     codes = random.integers(0, 16, (*groups, size), np.int8)
+    # The codec takes its range from the values, so each group needs the lowest and highest code.
     lowest = random.integers(0, size, (*groups, 1))
     np.put_along_axis(codes, lowest, 0, -1)
     np.put_along_axis(codes, (lowest + 1) % size, 15, -1)

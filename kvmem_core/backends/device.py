@@ -31,5 +31,5 @@ def prepare() -> None:
         # MLX's default is a temporary folder, and some kernels take a minute to compile.
         compiled = platformdirs.user_cache_path("kvmem-kernels") / mx.__version__
         os.environ.setdefault("MLX_PTX_CACHE_DIR", str(compiled))
-        # It counts a process's new graph shapes, never resets, and aborts at 800.
+        # That check counts a process's new graph shapes, never resets, and aborts at 800.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")

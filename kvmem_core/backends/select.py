@@ -9,7 +9,7 @@ from kvmem_core.errors import InvalidRequestError
 
 
 def backend_name(requested: str | None) -> str:
-    """Check the `kernels` option against this machine. Without it, name the device's own."""
+    """Check the `kernels` option against this machine, or pick the best backend for it."""
     best = device.kind()
     if best == "cpu" and sys.platform != "linux":
         best = "portable"
@@ -24,5 +24,5 @@ def select_backend(requested: str | None) -> Backend:
     """Set MLX up, and import only the backend that will run: Numba, for one, may be absent."""
     name = backend_name(requested)
     device.prepare()
-    kind = pkgutil.resolve_name(f"kvmem_core.backends.{name}.backend:{name.title()}Backend")
-    return kind(requested=requested is not None)
+    backend = pkgutil.resolve_name(f"kvmem_core.backends.{name}.backend:{name.title()}Backend")
+    return backend(requested=requested is not None)

@@ -2,15 +2,12 @@
 
 from kvmem_core.backends.interface.attention import (
     Array,
-    Choice,
-    DeviceLogits,
     GroupKernels,
     Pass,
     Span,
-    Verdict,
     to_numpy,
 )
-from kvmem_core.backends.interface.backend import Backend, Replayer, Run, Switch
+from kvmem_core.backends.interface.backend import Backend, Replayer, Run, Switch, Verdict
 from kvmem_core.backends.interface.recurrence import (
     Rule,
     State,
@@ -20,6 +17,7 @@ from kvmem_core.backends.interface.recurrence import (
     filter_table,
     is_convolution,
 )
+from kvmem_core.backends.interface.sampling import Choice, DeviceLogits
 
 __all__ = [
     "Array",

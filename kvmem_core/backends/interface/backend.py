@@ -4,22 +4,39 @@ import abc
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from kvmem_core.backends import device
-from kvmem_core.backends.interface.attention import Array, GroupKernels, Verdict
+from kvmem_core.backends.interface.attention import Array, GroupKernels
 from kvmem_core.backends.interface.recurrence import States
 from kvmem_core.backends.memory import usable
 from kvmem_core.backends.memory.allowance import Resident
 from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 from kvmem_core.cache.storage import Allocate, new_rows
 
-# Runs the model on tokens at positions, through each group's pass and then any `StatePass`.
+# Runs the model, and returns its logits. It takes the tokens, their positions, and the passes:
+# one `Pass` for each group of layers, followed by a `StatePass` if the model is recurrent.
 Run = Callable[[Array, Any, Sequence[Any]], Array]
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """The result of autotuning the decode for one shape of attention."""
+
+    shape: str
+    choice: str  # the method for a batch
+    alone: str  # the method for one sequence
+    problem: str | None  # why no fused kernel was chosen
+    seconds: dict[str, list[float]]  # each correct method's time for a layer: alone, then batched
+    file: str  # where it is stored
+
+
 class Switch:
-    """Turns an adopted module's shortcuts on. They do not suit all model code, so probe them."""
+    """Turns a module's shortcuts on: the backend's kernels for operations other than attention.
+
+    They do not suit all model code, so the probe decides.
+    """
 
     shortcuts = False
 
@@ -29,12 +46,12 @@ class Replayer(Protocol):
 
     @property
     def problem(self) -> str | None:
-        """Why some pass could not be recorded."""
+        """Why a pass could not be recorded, if one could not."""
 
     def replay(
         self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
     ) -> Any:
-        """Return some rows' logits from a recording of `run`, or None if there can be none.
+        """Return the logits of `rows` from a recording of `run`, or None to run it as usual.
 
         `positions` is a NumPy array of int32, which a device may take as it is.
         """
@@ -44,16 +61,26 @@ class Backend(abc.ABC):
     """One engine's kernels and device policy. The defaults leave the model's arithmetic to MLX."""
 
     name: ClassVar[str]
-    prefill_chunk: int  # tokens: enough to keep the device busy
-    chunk_beside_decodes: int | None = None  # a shorter one, if that would stall running replies
-    shortcuts = ""  # what its switch takes over from MLX, for `kvmem doctor`
-    lookahead = False  # whether to queue the next decode before this one's tokens are read
-    starts_early = False  # whether a short pass goes to the device before it is fully built
-    replays = False  # whether it has a `replayer`
-    overlaps_passes = True  # whether a step's second pass may be built on an unevaluated first
-    paced_tokens = 256  # from this length on, the host waits for a pass layer by layer
-    takes_rows = False  # whether a pass also takes a decode's own `[T, heads, 1, dim]`
-    absorbs_chunks = False  # whether a latent prefill is faster absorbed, as a decode is
+    # What the shortcuts take over from MLX, for `kvmem doctor`.
+    shortcuts = ""
+    # Prompt tokens in one step: enough to keep the device busy.
+    prefill_chunk: int
+    # A shorter chunk for steps in which other agents decode, where a full one would stall them.
+    chunk_beside_decodes: int | None = None
+    # Whether to queue the next decode before this one's tokens are read.
+    lookahead = False
+    # Whether a short pass is submitted to the device while the host still builds it.
+    starts_early = False
+    # From this many tokens on, the host waits for a pass layer by layer, to bound its memory.
+    paced_tokens = 256
+    # Whether `replayer` returns one.
+    replays = False
+    # Whether a step's second pass may be built before its first is evaluated.
+    overlaps_passes = True
+    # Whether a `Pass` also takes a decode's arrays in the model's shape, `[T, heads, 1, dim]`.
+    takes_rows = False
+    # Whether latent attention is faster in its absorbed form for a prefill too.
+    absorbs_chunks = False
 
     def __init__(self, requested: bool = False) -> None:
         self.requested = requested  # whether the user named this backend
@@ -88,7 +115,7 @@ class Backend(abc.ABC):
         return Switch()
 
     def has_shortcuts(self, mixed: bool) -> bool:
-        """Whether the switch is worth probing, on a route that mixes decodes and chunks or not."""
+        """Whether to try shortcuts on a route. A `mixed` one has decodes and chunks in a pass."""
         return False
 
     @abc.abstractmethod
@@ -96,11 +123,11 @@ class Backend(abc.ABC):
         """Make empty slots for recurrent states, for a model that runs with shortcuts."""
 
     def replayer(self, kernels: Sequence[Any]) -> Replayer | None:
-        """Make a recorder of short passes, over each group's kernels and then any `States`."""
+        """Make a replayer. `kernels` has each group's, and then the `States` if there are any."""
         return None
 
     def discard_pass(self, kernels: Sequence[Any]) -> None:
-        """Forget what a failed pass has left in each group's kernels, and in any `States`."""
+        """Drop whatever a failed pass has left queued. `kernels` is as for `replayer`."""
         return None
 
     def plain_attention(self, kernels: Sequence[Any]) -> AbstractContextManager[None] | None:

@@ -1,6 +1,7 @@
 """The interface of the kernels for recurrent layers: a short convolution, and a linear scan.
 
-A pass never changes a state. It makes new ones, and the engine keeps those that prove right.
+A pass never changes a state. It makes new ones, so the engine can keep the state after the last
+accepted draft token and drop the others.
 """
 
 from collections.abc import Sequence
@@ -16,12 +17,12 @@ State = Any  # one sequence's state in every layer, in a form that only its stor
 
 
 class StateSpan(NamedTuple):
-    """One sequence's part of a pass. With guesses, all its tokens but the first are guesses."""
+    """One sequence's new tokens in a pass."""
 
     slot: int
-    fresh: bool  # it starts from zeros
+    fresh: bool  # whether it starts from a state of zeros
     count: int  # type: ignore[assignment]
-    guesses: int = 0
+    guesses: int = 0  # drafted tokens: none, or all but the first
 
 
 class Rule(NamedTuple):
@@ -51,7 +52,7 @@ def filter_table(weight: mx.array, bias: mx.array | None) -> mx.array:
 
 
 class StatePass(Protocol):
-    """The recurrent layers of one forward pass, over `T` tokens. A field is a place in the spec."""
+    """The recurrent layers of one pass over `T` tokens. `field` indexes `CacheSpec.state`."""
 
     def convolve(self, field: int, x: Array, weight: mx.array, bias: mx.array | None) -> Array:
         """Apply a causal `[channels, taps, 1]` filter to `[T, channels]` inputs."""
@@ -62,10 +63,10 @@ class StatePass(Protocol):
         """Run a `Rule`: `q` and `k` are `[T, groups, keys]`, and `v` is `[T, heads, values]`."""
 
     def pending(self) -> list[Array]:
-        """Lazy MLX arrays to evaluate, for the new states to be written."""
+        """Return the lazy arrays that must be evaluated for the new states to be written."""
 
     def results(self) -> dict[int, list[State]]:
-        """For each slot, its state before any guess, and then after each."""
+        """For each slot, its state before any draft token, and then after each."""
 
 
 class States(Storage, Protocol):

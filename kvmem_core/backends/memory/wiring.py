@@ -1,8 +1,8 @@
 """Keeping the weights in physical memory on a Mac.
 
-Unwired, a large model may be paged out between steps. Wiring everything can starve the system. MLX
-wires buffers until a limit is full, so the limit is raised by the weights alone, while they are
-all that is allocated.
+A large model that is not wired may be paged out between steps, but wiring everything can starve the
+system. MLX wires buffers until its limit is reached. So the limit is raised by the size of the
+weights, at a moment when nothing else is allocated.
 """
 
 import threading

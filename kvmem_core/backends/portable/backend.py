@@ -57,12 +57,14 @@ class PortableBackend(Backend):
         return list(self._verdicts.values())
 
     def _choose(self, spec: GroupSpec, form: Queries) -> Method:
-        spec, candidates = dataclasses.replace(spec, layers=1), self.candidates(spec, form)
+        candidates = self.candidates(spec, form)
+        spec = dataclasses.replace(spec, layers=1)  # groups of one shape share a verdict
         methods = {**candidates.portable, **candidates.fused}
         if len(methods) == 1:
             return methods["dequantize"]
         if (spec, form) not in self._verdicts:
             self._verdicts[spec, form] = decide(spec, form, candidates, insist=self.requested)
         verdict = self._verdicts[spec, form]
-        alone, batch = methods[verdict.alone], methods[verdict.choice]
+        alone = methods[verdict.alone]
+        batch = methods[verdict.choice]
         return lambda pools, tables, form: (batch if tables[1:] else alone)(pools, tables, form)

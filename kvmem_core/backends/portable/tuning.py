@@ -36,7 +36,7 @@ _CHECKED = [(0, 1), (63, 1), (128, 1), (188, FEW_TOKENS), (5, 3), (700, 1)]
 _PLAIN = [[(130, 1), (5, 1)], [(130, 1)]]  # with no drafts, and alone, a method may go another way
 _TIMED = [[4096], [256, 512, 1024, 2048, 2048, 3072, 4096, 4096]]  # one agent, and a batch
 _ALONE, _BATCH = range(2)  # their places in `_TIMED`
-# Dequantizing a batch must win clearly. Its time and memory grow faster than the trial's shows.
+# Dequantizing a batch must win clearly, since its time and memory grow faster with the context.
 _HANDICAP = 1.3
 # A fused kernel wins a near tie. The trial's contexts are short, and its lead grows with them.
 _FUSED_CREDIT = 1.15
@@ -63,8 +63,8 @@ def decide(spec: GroupSpec, form: Queries, candidates: Candidates, *, insist: bo
     held again if an earlier one did not end with such a kernel.
     """
     insist = insist and bool(candidates.fused)
-    # The compiler is part of the system. The choice is kept so that the same stored bytes keep
-    # giving the same logits.
+    # The system's version stands for its compiler's. Keeping the choice also means that the same
+    # stored bytes keep giving the same logits.
     machine = device.chip(), platform.platform(), mx.__version__
     kernels = list(candidates.portable), list(candidates.fused), candidates.source, insist
     key = repr((_RULES, machine, kernels, dataclasses.astuple(spec), form))
@@ -160,7 +160,9 @@ def _check(spec: GroupSpec, form: Queries, method: Method) -> None:
 
 def decodes(kernels: GroupKernels, lengths: list[int]) -> list[Span]:
     """Make a decode for a sequence of each length, and size the pools for their pages."""
-    spec, spans, used = kernels.spec, [], [0, 0]
+    spec = kernels.spec
+    spans = []
+    used = {False: 0, True: 0}  # slots, by whether they are packed
     for length in lengths:
         slots = []
         for page in range(spec.first_page(length), length // PAGE + 1):
@@ -176,10 +178,12 @@ def decodes(kernels: GroupKernels, lengths: list[int]) -> list[Span]:
 def time_decode(spec: GroupSpec, form: Queries, method: Method, lengths: list[int]) -> float:
     """Measure the seconds for one layer of a decode at these lengths, the host's share included."""
     kernels = PortableKernels(spec, lambda _: method)
-    spans, times = decodes(kernels, lengths), []
+    spans = decodes(kernels, lengths)
+    times = []
     for _ in range(1 + _REPEATS):  # the first compiles
         queries = mx.zeros((len(spans), form.heads, spec.key_dim), form.dtype)
-        start, step = time.perf_counter(), kernels.begin(spans)
+        start = time.perf_counter()
+        step = kernels.begin(spans)
         for _ in range(_LAYERS):  # one after the other, as in a model
             queries = mx.depends(queries, [step.attend(0, queries, 1.0)])
         mx.eval(queries)

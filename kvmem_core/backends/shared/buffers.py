@@ -12,7 +12,16 @@ from kvmem_core.backends.interface import StateSpan
 from kvmem_core.cache.spec import Field
 from kvmem_core.cache.storage import Rows
 
-_SPARE_BUFFERS = 16  # a step frees as many as it takes, and a new one is slow to get
+# The columns of a pass's table. The first four describe the row's token.
+_OLD_STATE = 0  # the address of its sequence's state before the pass, or 0 for zeros
+_NEW_STATE = 1  # the address of the state that it goes into
+_PLACE = 2  # its index within its span
+_SAVES = 3  # whether it is the last token to go into that state
+# In row `i`, these two describe span `i`.
+_SPAN_FIRST = 4
+_SPAN_COUNT = 5
+
+_SPARE_BUFFERS = 16  # kept for reuse, since allocating one is slow
 
 
 class StateBuffer(Protocol):
@@ -29,19 +38,24 @@ M = TypeVar("M", bound=StateBuffer)
 
 
 class Lease(Generic[M]):
-    """A state. Nothing changes it, so slots share it, and the last to let go frees its memory."""
+    """An immutable state, which slots may share. Its buffer is reused once nothing refers to it."""
 
     def __init__(self, memory: M, spare: list[M]) -> None:
-        self.memory, self._spare = memory, spare
+        self.memory = memory
+        self._spare = spare
 
     def __del__(self) -> None:
         self._spare.append(self.memory)
 
 
 class BufferStates(abc.ABC, Generic[M]):
+    """The slots of a backend's `States`. A subclass adds the buffers and the kernels."""
+
     def __init__(self, fields: Sequence[Field]) -> None:
         self.fields = fields
-        *self.offsets, self.row_bytes = itertools.accumulate((f.nbytes for f in fields), initial=0)
+        sizes = [field.nbytes for field in fields]
+        self.offsets = list(itertools.accumulate(sizes, initial=0))[:-1]
+        self.row_bytes = sum(sizes)
         self._slots: dict[int, Lease[M]] = {}
         self._spare: list[M] = []
 
@@ -69,27 +83,33 @@ class BufferStates(abc.ABC, Generic[M]):
 
     def write(self, slots: Sequence[int], rows: Rows) -> None:
         for slot, row in zip(slots, rows, strict=True):
-            (state := self._take()).memory.write(row[None])
+            state = self._take()
+            state.memory.write(row[None])
             self.keep(slot, state)
 
     def table(
         self, spans: Sequence[StateSpan], before: dict[int, Lease[M]]
     ) -> tuple[NDArray[np.int64], dict[int, list[Lease[M]]]]:
-        """Return a pass's table, and the states that it will write.
-
-        A token's row has its sequence's old state (0 for zeros), the state that it goes into, its
-        place in its span, and whether it is the last to go there. Row `i` ends with the first
-        token and the length of span `i`.
-        """
-        table, results, first = np.zeros((sum(s.count for s in spans), 6), np.int64), {}, 0
+        """Return a pass's table, and for each slot the states that the pass will write."""
+        table = np.zeros((sum(span.count for span in spans), _SPAN_COUNT + 1), np.int64)
+        results = {}
+        first = 0
         for index, span in enumerate(spans):
-            rows, sure = table[first : first + span.count], span.count - span.guesses
-            results[span.slot] = states = [self._take() for _ in range(1 + span.guesses)]
+            states = [self._take() for _ in range(1 + span.guesses)]
+            results[span.slot] = states
+            rows = table[first : first + span.count]
             if not span.fresh:
-                rows[:, 0] = (before.get(span.slot) or self._slots[span.slot]).memory.address
-            rows[:, 1], rows[:, 2] = states[0].memory.address, np.arange(span.count)
-            rows[sure:, 1], rows[sure - 1 :, 3] = [s.memory.address for s in states[1:]], 1
-            table[index, 4:], first = (first, span.count), first + span.count
+                old = before.get(span.slot) or self._slots[span.slot]
+                rows[:, _OLD_STATE] = old.memory.address
+            # The tokens before the draft share one new state, and each drafted token has its own.
+            certain = span.count - span.guesses
+            rows[:certain, _NEW_STATE] = states[0].memory.address
+            rows[certain:, _NEW_STATE] = [state.memory.address for state in states[1:]]
+            rows[:, _PLACE] = np.arange(span.count)
+            rows[certain - 1 :, _SAVES] = 1
+            table[index, _SPAN_FIRST] = first
+            table[index, _SPAN_COUNT] = span.count
+            first += span.count
         if len(self._spare) > _SPARE_BUFFERS + 2 * len(spans):
             self.settle()
             del self._spare[_SPARE_BUFFERS:]

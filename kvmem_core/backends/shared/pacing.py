@@ -1,7 +1,8 @@
-"""Submitting a pass layer by layer. Left alone, MLX submits nothing until all of it is built.
+"""Submitting a pass to the device layer by layer.
 
-In a short pass the device would idle meanwhile. In a long one MLX would then queue a dozen layers,
-and since it allocates a result when it queues the operation, their activations come to gigabytes.
+Left alone, MLX submits nothing until the whole pass is built. In a short pass, the device would
+idle meanwhile. In a long one, MLX would queue a dozen layers at once. It allocates each result when
+it queues the operation, so their activations would take gigabytes.
 """
 
 import mlx.core as mx
@@ -12,7 +13,7 @@ _LAYERS_AT_ONCE = 4  # of a short pass. On an H100, 2 gained no more and 8 gaine
 
 
 class Pacer:
-    """Submits the layers of one pass. With `early`, a short one starts before it is built."""
+    """Submits the layers of one pass. With `early`, a short pass starts before it is built."""
 
     def __init__(self, long: bool, early: bool) -> None:
         self._long = long
@@ -21,10 +22,12 @@ class Pacer:
         self._previous: mx.array | None = None
 
     def reached(self, attended: Array) -> None:
+        """Note that one more layer is built, up to this result of its attention."""
         if not isinstance(attended, mx.array):
             return
         self._layers += 1
-        if self._long:  # a whole layer stays queued, so the device has work while the host builds
+        if self._long:
+            # Wait only for the layer before, so that the device has work while the host builds.
             mx.async_eval(attended)
             if self._previous is not None:
                 mx.eval(self._previous)

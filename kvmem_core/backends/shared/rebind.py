@@ -29,14 +29,14 @@ def _subclass(base: type, names: tuple[tuple[str, Any], ...]) -> type:
     methods: dict[str, Any] = {}
     for owner in reversed(base.__mro__):
         methods.update(vars(owner))
-    changed = {
-        name: _with_globals(method, dict(names))
-        for name, method in methods.items()
-        if isinstance(method, types.FunctionType)
-        and (name == "__call__" or not name.startswith("__"))
-        and method.__module__ != "mlx.nn.layers.base"
-        and any(key in method.__globals__ and _mentions(method.__code__, key) for key, _ in names)
-    }
+    changed = {}
+    for name, method in methods.items():
+        if not isinstance(method, types.FunctionType) or method.__module__ == "mlx.nn.layers.base":
+            continue
+        if name.startswith("__") and name != "__call__":
+            continue
+        if any(key in method.__globals__ and _mentions(method.__code__, key) for key, _ in names):
+            changed[name] = _with_globals(method, dict(names))
     if not changed:
         return base
     return type(base.__name__, (base,), {"__module__": base.__module__, **changed})

@@ -17,7 +17,8 @@ def to_bytes(array: mx.array, rows: int) -> mx.array:
 
 def from_bytes(rows: Rows, fields: Sequence[Field]) -> list[mx.array]:
     """Cut `[..., bytes]` into its fields, each `[n, *shape]` in a buffer of its own."""
-    arrays, start = [], 0
+    arrays = []
+    start = 0
     for field in fields:
         part = mx.array(np.ascontiguousarray(rows[..., start : start + field.nbytes]))
         shape = math.prod(rows.shape[:-1]), *field.shape

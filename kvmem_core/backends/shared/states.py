@@ -1,4 +1,4 @@
-"""Recurrent states as MLX arrays, advanced by mlx-lm's own functions: on a Mac, its kernels."""
+"""Recurrent states as MLX arrays, advanced by mlx-lm's own functions."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from kvmem_core.cache.storage import Rows
 
 
 class StateRow(NamedTuple):
-    """A state: one row of some batch's arrays, which stay whole."""
+    """One sequence's state: a row of a batch's arrays. Those are not split, to save copies."""
 
     arrays: list[mx.array]
     row: int
@@ -25,9 +25,8 @@ class StateRow(NamedTuple):
 def gather(states: Sequence[StateRow]) -> list[mx.array]:
     """Return the fields of these states as one batch, without a copy if they are one already."""
     first = states[0].arrays
-    if len(first[0]) == len(states) and all(
-        arrays is first and row == index for index, (arrays, row) in enumerate(states)
-    ):
+    in_order = all(arrays is first and row == index for index, (arrays, row) in enumerate(states))
+    if in_order and len(first[0]) == len(states):
         return first
     return [
         mx.contiguous(mx.concatenate([arrays[field][row : row + 1] for arrays, row in states]))
@@ -75,7 +74,8 @@ class _Round:
     """One batched call: the tokens of one chunk, or one token of each of several sequences."""
 
     def __init__(self, rows: np.ndarray, start: "list[mx.array] | _Round") -> None:
-        self.rows, self.start = rows, start
+        self.rows = rows  # `[sequences, tokens]` indices into the pass
+        self.start = start  # the states before it, or the round that makes them
         self.arrays: list[mx.array] = []
         self._span = slice(rows[0, 0].item(), rows[-1, -1].item() + 1)
         self._index = None if (np.diff(rows.ravel()) == 1).all() else mx.array(rows.ravel())
@@ -94,7 +94,8 @@ class _Pass:
     def __init__(
         self, fields: Sequence[Field], spans: Sequence[StateSpan], sources: Sequence[StateRow]
     ) -> None:
-        self._fields, self._rounds = fields, list[_Round]()
+        self._fields = fields
+        self._rounds: list[_Round] = []
         self._results: dict[int, list[StateRow]] = {span.slot: [] for span in spans}
         firsts = np.cumsum([0, *(span.count for span in spans)], dtype=np.int32)
         decodes = []
@@ -104,10 +105,12 @@ class _Pass:
             else:
                 rows = first + np.arange(span.count, dtype=np.int32)[None]
                 self._add(_Round(rows, gather([source])), [span])
-        # Guesses go a token at a time, for the states between. Each round is a prefix of the last.
+        # Drafts advance one token a round, to keep the state after each. With the longest first,
+        # each round's sequences are the first ones of the round before.
         decodes.sort(key=lambda decode: -decode[0].count)
         for place in range(decodes[0][0].count if decodes else 0):
-            live, starts, held = zip(*(d for d in decodes if d[0].count > place), strict=True)
+            unfinished = [decode for decode in decodes if decode[0].count > place]
+            live, starts, held = zip(*unfinished, strict=True)
             start = self._rounds[-1] if place else gather(held)
             self._add(_Round(np.array(starts)[:, None] + place, start), live)
         rows = np.concatenate([each.rows.ravel() for each in self._rounds])

@@ -13,29 +13,32 @@ from kvmem_core.cache.spec import PAGE, GroupSpec
 
 
 class SpanTable:
-    """Positions count from the span's first page, and `row` is its first token in the pass."""
+    """A span with its positions counted from its first page, which a window may have moved on."""
 
     def __init__(self, spec: GroupSpec, span: Span, row: int) -> None:
-        self.row, self.count, self.slots = row, span.count, span.slots
+        self._spec = spec
+        self.slots = span.slots
+        self.count = span.count
+        self.row = row  # the index of its first token in the pass
         self.rows = slice(row, row + span.count)
         self.start = span.start - spec.first_page(span.start) * PAGE
         self.end = self.start + span.count
-        self.first = spec.first_position(self.start)
+        self.first = spec.first_position(self.start)  # the oldest token that it reads
         self.pages = -(-self.end // PAGE)
-        self._spec, self._window = spec, spec.window
 
     @cached_property
     def array(self) -> mx.array:
-        """`Span` in the CUDA kernels' layout.cuh, followed by the slots."""
+        """The table of the CUDA kernels: `Span` in layout.cuh, followed by the slots."""
         head = self.row, self.start, self.count, self.pages
         return mx.array(np.concatenate([head, self.slots], dtype=np.int32))
 
     @cached_property
     def mask(self) -> mx.array | str | None:
-        """For MLX's own attention, over the tokens from `first` to `end`."""
-        if self._window and self.end - self.first > self._window:
+        """The mask for MLX's own attention, over the tokens from `first` to `end`."""
+        window = self._spec.window
+        if window and self.end - self.first > window:
             distance = mx.arange(self.start, self.end)[:, None] - mx.arange(self.first, self.end)
-            return (distance >= 0) & (distance < self._window)
+            return (distance >= 0) & (distance < window)
         return "causal" if self.count > 1 else None
 
     def attend(
@@ -45,7 +48,8 @@ class SpanTable:
 
         It takes the whole pass's `[tokens, heads, 1, dim]` queries, and returns its own rows.
         """
-        queries, many = queries[self.rows], self.count > 1
+        queries = queries[self.rows]
+        many = self.count > 1
         output = mx.fast.scaled_dot_product_attention(
             queries.swapaxes(0, 2) if many else queries,
             dense[0],

@@ -27,9 +27,11 @@ def has_experts(model: Any) -> bool:
 
 def left_to_mlx(model: Any, mark: str) -> list[str]:
     """Describe the layers with a weight product that lack the attribute `mark`, by format."""
-    counts = collections.Counter(
-        (type(m).__name__, f"{m.bits}-bit {m.mode}" if "scales" in m else str(m.weight.dtype)[9:])
-        for m in model.modules()
-        if (isinstance(m, _PRODUCTS) or "scales" in m) and mark not in vars(m)
-    )
-    return [f"{n} x {kind} ({form}): MLX's own product" for (kind, form), n in counts.items()]
+    counts: collections.Counter[str] = collections.Counter()
+    for module in model.modules():
+        quantized = "scales" in module
+        if mark in vars(module) or not (quantized or isinstance(module, _PRODUCTS)):
+            continue
+        form = f"{module.bits}-bit {module.mode}" if quantized else str(module.weight.dtype)
+        counts[f"{type(module).__name__} ({form.removeprefix('mlx.core.')})"] += 1
+    return [f"{count} x {kind}: MLX's own product" for kind, count in counts.items()]
