@@ -46,6 +46,11 @@ class EngineClosedError(KVMemError):
 class UnknownAgentError(InvalidRequestError):
     """Not exported: it lets the server answer 404."""
 
+    @classmethod
+    def of(cls, name: tuple[str, str]) -> "UnknownAgentError":
+        namespace, agent = name
+        return cls(f"there is no agent {agent!r} in namespace {namespace!r}")
+
 
 class PromptOverBudgetError(ContextLengthError, CapacityError):
     """Not exported: the cure is a shorter prompt, which clients try on a ContextLengthError."""

@@ -23,10 +23,11 @@ from kvmem_core.cli.common import (
 from kvmem_core.cli.text import read_text
 from kvmem_core.config import Config, format_size
 from kvmem_core.engine.engine import Engine
+from kvmem_core.errors import UnknownAgentError
 from kvmem_core.options import check_name
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store import archive
-from kvmem_core.store.store import Store, exists_at, unknown
+from kvmem_core.store.store import Store, exists_at
 from kvmem_core.types import AgentInfo
 
 _PREVIEW_CHARS = 70
@@ -72,7 +73,7 @@ def _name(namespace: str, id: str) -> Name:
 
 def _info(store: Store, name: Name) -> AgentInfo:
     if not (found := store.list_agents(*name)):
-        raise unknown(name)
+        raise UnknownAgentError.of(name)
     return found[0]
 
 
@@ -133,7 +134,7 @@ def rm(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
         names = [_name(namespace, id) for id in ids]
         for name in names:  # a misspelt id erases nothing
             if not (store.list_agents(*name) or (shared and shared.holds(name))):
-                raise unknown(name)
+                raise UnknownAgentError.of(name)
         for name in names:
             store.delete(name)
         if shared:

@@ -13,10 +13,9 @@ from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.naming import Name, scoped_agent
 from kvmem_core.engine import saving
 from kvmem_core.engine.worker import Worker
-from kvmem_core.errors import CapacityError, StorageError
+from kvmem_core.errors import CapacityError, StorageError, UnknownAgentError
 from kvmem_core.options import check_name
 from kvmem_core.store import archive
-from kvmem_core.store.store import unknown
 from kvmem_core.types import AgentInfo, Reply
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class Agents:
         """Describe one agent. Here as elsewhere, an unknown one raises InvalidRequestError."""
         name = self._name(id, namespace)
         if not (found := self.find(id, namespace=name.namespace)):
-            raise unknown(name)
+            raise UnknownAgentError.of(name)
         return found[0]
 
     def find(self, id: str | None = None, *, namespace: str | None) -> builtins.list[AgentInfo]:
@@ -77,7 +76,7 @@ class Agents:
 
         # On a thread of ours, so that Ctrl-C cannot leave it half done.
         if not worker.offload(erase):
-            raise unknown(name)
+            raise UnknownAgentError.of(name)
 
     def fork(self, id: str, new_id: str, *, namespace: str | None = None) -> AgentInfo:
         """Make a new agent with the same conversations. No page is copied."""
@@ -143,7 +142,7 @@ class Agents:
         saving.save(self._worker, name)
         branches = self._worker.offload(lambda: self._store.branches(name))
         if not branches:
-            raise unknown(name)
+            raise UnknownAgentError.of(name)
         for branch in branches:
             self._prime(branch.messages, **_options_of(branch), agent=id, namespace=name.namespace)
         saving.save(self._worker, name)

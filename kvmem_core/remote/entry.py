@@ -121,14 +121,12 @@ def _salt(value: Any) -> str:
 
 def _add_branch(entry: Entry, stored: Any, files: list[File]) -> None:
     tokens = np.frombuffer(base64.b64decode(stored["tokens"], validate=True), "<i4")
-    branch = Branch(
+    branch = dataclasses.replace(
+        manifest.read_branch(stored, tokens),
         name=entry.name,
         tag=entry.model.base,
         salt=_salt(stored["salt"]),
-        tokens=tokens,
-        entries={},
         last_used=real(stored["last_used"]),
-        **manifest.read_description(stored, len(tokens)),
     )
     chain = branch.chain()
     for part, end, number in stored["entries"]:

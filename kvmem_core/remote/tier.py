@@ -21,7 +21,7 @@ from kvmem_core.remote.layout import Shelf
 from kvmem_core.remote.trouble import Trouble
 from kvmem_core.remote.upload import upload
 from kvmem_core.store.models import ModelRecord
-from kvmem_core.store.store import Store, Upload
+from kvmem_core.store.store import Store, Version
 from kvmem_core.threads import Background
 
 FLUSH_SECONDS = 120.0
@@ -172,7 +172,7 @@ class SharedTier:
         if errors:
             raise errors[0]
 
-    def _upload(self, uploads: list[Upload], errors: list[Exception]) -> None:
+    def _upload(self, uploads: list[Version], errors: list[Exception]) -> None:
         """One agent's branches, in turn, since they share an entry."""
         try:
             for pending in uploads:
@@ -185,8 +185,8 @@ class SharedTier:
         except Exception as error:  # noqa: BLE001  raised again by `_upload_all`
             errors.append(error)
 
-    def _try_upload(self, pending: Upload) -> bool:
-        stored = self._store.branch(pending.agent, pending.id)
+    def _try_upload(self, pending: Version) -> bool:
+        stored = self._store.branch(pending.id)
         if not stored or not (model := self._store.model(stored.branch.tag)):
             return True
         shelf = Shelf(self.bucket, self.trouble, stored.branch.name, model)

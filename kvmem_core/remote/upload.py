@@ -30,7 +30,7 @@ def upload(store: Store, shelf: Shelf, local: Branch, salt: str) -> bool:
     kept = [b for b in entry.branches if b not in continued(entry.branches, branch.tokens)]
     kept.append(branch)
     entry.branches, entry.salt = _within_limit(kept), salt
-    exists = store.branch(local.name.digest, local.id) is not None
+    exists = store.branch(local.id) is not None
     if exists:
         shelf.bucket.put([(shelf.path(layout.ENTRY), entries.encode(entry))])
     if shelf.deleted_at() != deleted_at:

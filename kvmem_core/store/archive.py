@@ -15,16 +15,16 @@ import numpy as np
 import xxhash
 
 from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.keys import Chain, is_page, key_of, part_of, root_id
+from kvmem_core.cache.keys import is_page, part_of
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.storage import Rows
 from kvmem_core.config import format_size
-from kvmem_core.errors import DamageError, InvalidRequestError, StorageError
+from kvmem_core.errors import DamageError, InvalidRequestError, StorageError, UnknownAgentError
 from kvmem_core.options import check_name
 from kvmem_core.store import disk, manifest, models, page_file
 from kvmem_core.store.manifest import require, whole
 from kvmem_core.store.pages import Batch
-from kvmem_core.store.store import Save, Store, unknown
+from kvmem_core.store.store import Save, Store
 
 FORMAT = "kvmem-agent"
 _CHECKSUM_BYTES = 16
@@ -37,7 +37,7 @@ def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None
         raise StorageError("an export is made from the pages on disk, and there are none")
     with store.exclusive():  # so that no compaction moves the rows meanwhile
         if not (everything := store.branches(name)):
-            raise unknown(name)
+            raise UnknownAgentError.of(name)
         if not any(branch.tag == tag for branch in everything):
             tag = everything[-1].tag
         branches = [branch for branch in everything if branch.tag == tag]
@@ -87,11 +87,8 @@ def _stored_rows(store: Store, name: Name, keys: list[bytes], size: int) -> Iter
 
 
 def _describe(branch: Branch, rows: dict[bytes, tuple[str, int]]) -> dict[str, Any]:
-    return manifest.describe(branch) | {
-        "entries": [
-            [part_of(key), end, *rows[key]] for key, end in branch.entries.items() if key in rows
-        ],
-    }
+    places = [[part_of(key), end, *rows[key]] for key, end in branch.entries.items() if key in rows]
+    return manifest.describe(branch) | {"entries": places}
 
 
 def _with_checksum(pieces: Iterator[Any]) -> Iterator[Any]:
@@ -166,10 +163,8 @@ class _Archive:
         contents = json.loads(metadata["manifest"])
         self.agent = check_name("agent", contents["agent"])
         self.model = manifest.read_model(contents["model"])
-        self._branches = contents["branches"]
-        require(isinstance(self._branches, list) and self._branches)
-        for number, branch in enumerate(self._branches):
-            self._check(branch, len(self._tokens(number)))
+        self._branches = [self._branch(*pair) for pair in enumerate(contents["branches"])]
+        require(self._branches)
 
     def _verify(self) -> None:
         checksum, end = xxhash.xxh3_128(), self.size - _CHECKSUM_BYTES
@@ -184,42 +179,30 @@ class _Archive:
         require(whole(end, 0, self.size - self._start) - start == math.prod(shape) * item_bytes)
         return self._start + whole(start, 0, end), shape
 
-    def _tokens(self, number: int) -> np.ndarray:
+    def _branch(self, number: int, stored: dict[str, Any]) -> tuple[Branch, list[Any]]:
+        """Return a branch that has no owner or keys yet, and the place of each of its rows."""
         offset, (length,) = self._extent(f"tokens.{number}", 4)
-        return np.frombuffer(os.pread(self._descriptor, 4 * length, offset), "<i4")
-
-    def _check(self, branch: dict[str, Any], length: int) -> None:
-        manifest.read_description(branch, length)
-        for part, end, tensor, row in branch["entries"]:
+        tokens = np.frombuffer(os.pread(self._descriptor, 4 * length, offset), "<i4")
+        for part, end, tensor, row in stored["entries"]:
             _, (count, _) = self._extent(tensor, 1)
             for value, low, high in [(part, 0, 255), (end, 1, length), (row, 0, count - 1)]:
                 whole(value, low, high)
+        return manifest.read_branch(stored, tokens), sorted(stored["entries"])
 
     def branches(self, name: Name, tag: str, salt: str) -> Iterator[tuple[Branch, Iterator[Batch]]]:
         """Each branch under new keys, with the rows that no earlier branch brought."""
         seen: set[bytes] = set()
-        for number, stored in enumerate(self._branches):
-            tokens = self._tokens(number)
-            description = manifest.read_description(stored, len(tokens))
-            chain = Chain(root_id(tag, name.namespace, salt), tokens, description["fences"])
-            entries = {}
+        for bare, places in self._branches:
+            branch = dataclasses.replace(bare, name=name, tag=tag, salt=salt, last_used=time.time())
+            chain = branch.chain()
             groups: dict[tuple[str, int, int], list[tuple[bytes, int]]] = {}
-            for part, end, tensor, row in sorted(stored["entries"]):
-                key = key_of(chain.id_at(end), part)
-                entries[key] = end
+            for part, end, tensor, row in places:
+                key = chain.key(part, end)
+                branch.entries[key] = end
                 if key not in seen:
                     seen.add(key)
                     file = (tensor, part, 0 if is_page(key, end) else end)
                     groups.setdefault(file, []).append((key, row))
-            branch = Branch(
-                name=name,
-                tag=tag,
-                salt=salt,
-                tokens=chain.tokens,
-                entries=entries,
-                last_used=time.time(),
-                **description,
-            )
             yield branch, (b for file, rows in groups.items() for b in self._read(file[0], rows))
 
     def _read(self, tensor: str, wanted: Sequence[tuple[bytes, int]]) -> Iterator[Batch]:

@@ -4,51 +4,33 @@ A turn costs the same however many branches its agent has. `agent` is the digest
 """
 
 import bisect
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
-from typing import NamedTuple
-
-import xxhash
+from typing import Any, NamedTuple
 
 from kvmem_core.cache.branch import MATCHING
 from kvmem_core.cache.naming import text_hash
+from kvmem_core.errors import DamageError
 from kvmem_core.store import placement
 from kvmem_core.store.journal import StoredBranch
+from kvmem_core.store.text_files import seal, unseal
 
 _TOMBSTONE_NANOSECONDS = 86400 * 10**9
 
 
 class Version(NamedTuple):
+    agent: str
     id: str
     tag: str
     last_used: float
     agent_salt: str
 
 
-class Summary(NamedTuple):
-    """An agent's latest branch, and the totals of all its branches."""
-
-    agent: str
-    id: str
-    tag: str
-    reason: str
-    last_used: float
-    tokens: int
-    branches: int
-    page_bytes: float
-    pinned: bool
-
-
-class Upload(NamedTuple):
-    agent: str
-    id: str
-    last_used: float
-
-
 def _versions(sql: Connection, source: str, *values: object) -> list[Version]:
-    rows = sql.execute(f"SELECT id, tag, last_used, agent_salt FROM {source}", values)
-    return [Version(id, tag, float(last_used), salt + "") for id, tag, last_used, salt in rows]
+    rows = sql.execute(f"SELECT agent, id, tag, last_used, agent_salt FROM {source}", values)
+    return [Version(agent, id, tag, float(used), salt + "") for agent, id, tag, used, salt in rows]
 
 
 def version(sql: Connection, id: str) -> Version | None:
@@ -71,14 +53,14 @@ def matching(sql: Connection, agent: str, digests: Sequence[int]) -> list[Versio
     return sharing(digests[depth - 1]) if depth else []
 
 
-def summaries(sql: Connection, namespace: str | None, agent: str | None) -> list[Summary]:
-    """Describe the agents that have a branch, newest first. None matches everything."""
+def summaries(sql: Connection, namespace: str | None, agent: str | None) -> list[Any]:
+    """Return each agent's latest branch and totals, newest first. None matches everything."""
     filters = {"namespace": namespace and _namespace_digest(namespace), "agent": agent}
     where = " AND ".join(f"{column} = :{column}" for column, value in filters.items() if value)
     # SQLite takes the plain columns from the row that has the maximum.
     latest = "SELECT agent, id, tag, reason, max(last_used) AS used, count(*) AS count"
     own = "branches b WHERE b.agent = a.agent"
-    rows = sql.execute(
+    return sql.execute(
         f"""SELECT agent, id, tag, reason, used, (SELECT max(length) FROM {own}), count,
             (SELECT total(row_bytes) FROM pages JOIN files ON files.number = file WHERE key IN
                 (SELECT key FROM refs WHERE branch IN (SELECT b.number FROM {own}))),
@@ -86,8 +68,7 @@ def summaries(sql: Connection, namespace: str | None, agent: str | None) -> list
         FROM ({latest} FROM branches WHERE {where or 1} GROUP BY agent) a
         WHERE used > 0 ORDER BY used DESC""",
         filters,
-    )
-    return list(map(Summary._make, rows))
+    ).fetchall()
 
 
 def put_branch(sql: Connection, stored: StoredBranch, size: int) -> list[bytes]:
@@ -151,27 +132,25 @@ def last_used_tag(sql: Connection, tags: Sequence[str]) -> str:
     return max(tags, key=lambda tag: sql.execute(query, (tag,)).fetchone()[0])
 
 
-def pending_uploads(sql: Connection, target: str | None) -> list[Upload]:
-    rows = sql.execute("SELECT agent, id, last_used FROM branches WHERE upload = ?", (target,))
-    return sorted(map(Upload._make, rows), key=lambda upload: upload.last_used)
+def pending_uploads(sql: Connection, target: str | None) -> list[Version]:
+    return _versions(sql, "branches WHERE upload = ? ORDER BY +last_used", target)
 
 
-def finish_upload(sql: Connection, upload: Upload) -> None:
+def finish_upload(sql: Connection, upload: Version) -> None:
     """A turn that was saved meanwhile still has to go."""
     query = "UPDATE branches SET upload = NULL WHERE id = ? AND last_used = ?"
     sql.execute(query, (upload.id, upload.last_used))
 
 
 def read_memo(sql: Connection, key: str) -> str | None:
-    for (stored,) in sql.execute("SELECT value FROM memos WHERE key = ?", (key,)).fetchall():
-        value = str(stored).partition(" ")[2]
-        if stored == _with_checksum(value):
-            return value
+    query = "SELECT coalesce(CAST(max(value) AS BLOB), x'') FROM memos WHERE key = ?"
+    with contextlib.suppress(DamageError):
+        return unseal(sql.execute(query, (key,)).fetchone()[0])
     return None
 
 
 def write_memo(sql: Connection, key: str, value: str) -> None:
-    sql.execute("REPLACE INTO memos VALUES (?, ?)", (key, _with_checksum(value)))
+    sql.execute("REPLACE INTO memos VALUES (?, ?)", (key, seal(value)))
 
 
 def clear(sql: Connection) -> None:
@@ -202,10 +181,6 @@ def add_tombstone(sql: Connection, agent: str) -> None:
 def expire_tombstones(sql: Connection) -> None:
     before = time.time_ns() - _TOMBSTONE_NANOSECONDS
     sql.execute("DELETE FROM tombstones WHERE epoch < ?", (before,))
-
-
-def _with_checksum(value: str) -> str:
-    return f"{xxhash.xxh3_64_hexdigest(value.encode())} {value}"
 
 
 def _number(sql: Connection, id: str) -> int | None:

@@ -125,15 +125,13 @@ class Folder:
 
     def _rebuild(self, version: int) -> None:
         cause = self.database.damage or "it was missing"
-        memos = {}
         is_ours = not self.path or (version != 1 and (self.path / AGENTS).exists())
         if self.path:
             self.pages.mkdir(0o700, exist_ok=True)
             if not is_ours:
                 self.database.close()
-                memos = migration.from_format_1(self.path, self.path / CATALOG)
+                migration.from_format_1(self.path, self.path / CATALOG)
         with self._writing(replace=True) as sql:
-            sql.executemany("INSERT INTO memos VALUES (?, ?)", memos.items())
             self.reindex(sql)
         if self.path and is_ours and self.files.sizes(AGENTS):
             log.warning("the catalog %s was rebuilt from the files (%s)", self.database.path, cause)

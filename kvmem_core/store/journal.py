@@ -13,7 +13,7 @@ from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import Entries, Fence, common_length
 from kvmem_core.cache.naming import Name
 from kvmem_core.errors import DamageError
-from kvmem_core.store.lines import seal, unseal
+from kvmem_core.store.text_files import seal, unseal
 
 _SLACK_BYTES = 32 << 10
 
@@ -68,12 +68,6 @@ def read(data: bytes) -> Journal:
     )
     stored = StoredBranch(branch, header["agent_salt"], state["reason"], state["upload"])
     return Journal(stored, ends[-1], ends[0])
-
-
-def read_title(first_line: bytes) -> tuple[Name, str]:
-    """Return the agent's name and label."""
-    header = unseal(first_line)
-    return Name(*header["name"]), header["label"]
 
 
 def encode(new: StoredBranch, old: Journal | None = None) -> tuple[int, bytes]:

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.keys import Fence
+from kvmem_core.cache.keys import Fence, Tokens
+from kvmem_core.cache.naming import Name
 from kvmem_core.options import check_name
 from kvmem_core.store.models import ModelRecord
 
@@ -33,17 +34,12 @@ def read_model(stored: Any) -> ModelRecord:
 
 
 def describe(branch: Branch) -> dict[str, Any]:
-    return {
-        "messages": branch.messages,
-        "rendering": branch.rendering,
-        "stem": branch.stem,
-        "checkpoints": branch.checkpoints,
-        "fences": branch.fences,
-    }
+    fields = ("messages", "rendering", "stem", "checkpoints", "fences")
+    return {field: getattr(branch, field) for field in fields}
 
 
-def read_description(stored: Any, length: int) -> dict[str, Any]:
-    """Those fields of a `Branch` of this many tokens."""
+def read_branch(stored: Any, tokens: Tokens) -> Branch:
+    """Return a branch with no owner, model, time or pages yet."""
     require(isinstance(stored["messages"], list) and stored["messages"])
     for message in stored["messages"]:
         require(isinstance(message["role"], str))
@@ -51,10 +47,8 @@ def read_description(stored: Any, length: int) -> dict[str, Any]:
     for index, start, end in stored["rendering"].get("moved", ()):
         text = stored["messages"][whole(index, 0, len(stored["messages"]))]["content"]
         require(isinstance(text, str) and whole(start, 0, whole(end, 0, len(text))) >= 0)
-    return {
-        "messages": stored["messages"],
-        "rendering": stored["rendering"],
-        "stem": whole(stored["stem"], 0, length),
-        "checkpoints": tuple(whole(position, 0, length) for position in stored["checkpoints"]),
-        "fences": tuple(Fence(int(at), str(secret)) for at, secret in stored.get("fences", ())),
-    }
+    stem = whole(stored["stem"], 0, len(tokens))
+    checkpoints = tuple(whole(position, 0, len(tokens)) for position in stored["checkpoints"])
+    fences = tuple(Fence(int(at), str(secret)) for at, secret in stored.get("fences", ()))
+    text = (stored["messages"], stored["rendering"])
+    return Branch(Name("", ""), "", "", tokens, stem, checkpoints, {}, *text, 0.0, fences=fences)

@@ -26,16 +26,15 @@ from kvmem_core.errors import DamageError, StorageError
 from kvmem_core.store import branches, disk, journal, page_file, responses
 from kvmem_core.store.branches import NOBODY
 from kvmem_core.store.database import CATALOG_ERRORS, is_passing
-from kvmem_core.store.lines import seal
-from kvmem_core.store.text_files import AGENTS, MODELS, PIN, agent_path
+from kvmem_core.store.text_files import AGENTS, MODELS, PIN, agent_path, seal
 
 log = logging.getLogger("kvmem")
 
 _SET_ASIDE = "catalog.damaged-*.sqlite"  # format 1 kept these after a recovery
 
 
-def from_format_1(folder: Path, catalog: Path) -> dict[str, str]:
-    """Write the files for all that the catalog holds, if there is one. Returns its memos."""
+def from_format_1(folder: Path, catalog: Path) -> None:
+    """Write the files for all that the catalog holds, if there is one."""
     migration = _Migration(folder)
     if catalog.exists():
         uri = f"{catalog.as_uri()}?mode=rw"
@@ -55,7 +54,6 @@ def from_format_1(folder: Path, catalog: Path) -> dict[str, str]:
     disk.sync_folder(folder)
     for path in folder.glob(_SET_ASIDE):
         path.unlink()
-    return migration.memos
 
 
 class _Migration:
@@ -63,7 +61,6 @@ class _Migration:
         self._folder = folder
         self._referenced: set[bytes] = set()
         self._recovered = any(folder.glob(_SET_ASIDE))
-        self.memos: dict[str, str] = {}
         self.damaged = False
         self.wrote = False
 
@@ -73,12 +70,10 @@ class _Migration:
                 record = {"name": name, "base": base, "probe": json.loads(probe)}
                 self._write(f"{MODELS}/{_hex(tag)}", seal(record))
         uploads = {}
-        for key, value in self._rows(sql, "memos"):
+        for key, _ in self._rows(sql, "memos"):
             kind, *rest = str(key).split("/")
             if kind == "upload":
                 uploads[rest[-1]] = rest[0]
-            elif not rest:
-                self.memos[key] = value
         agents = {(row[0], row[1]): row[2:] for row in self._rows(sql, "agents")}
         unresumed = {number for (number,) in self._rows(sql, "unresumed")}
         for row in self._rows(sql, "branches"):

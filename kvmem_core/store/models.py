@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvmem_core.errors import DamageError
-from kvmem_core.store.lines import seal, unseal
-from kvmem_core.store.text_files import MODELS, TextFiles
+from kvmem_core.store.text_files import MODELS, TextFiles, seal, unseal
 
 # Relative. Rounding in 16 bits stays well below this; another formula lands far above it.
 PROBE_TOLERANCE = 0.05

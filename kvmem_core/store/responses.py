@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from kvmem_core.cache.naming import Name, text_hash
 from kvmem_core.errors import DamageError
 from kvmem_core.store import branches
-from kvmem_core.store.lines import seal, unseal
-from kvmem_core.store.text_files import RESPONSE, TextFiles, agent_path
+from kvmem_core.store.text_files import RESPONSE, TextFiles, agent_path, seal, unseal
 from kvmem_core.types import StoredResponse
 
 Json = dict[str, Any]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -20,16 +21,16 @@ from kvmem_core.errors import (
     StorageError,
     UnknownAgentError,
 )
-from kvmem_core.store import branches, catalog, journal, models, page_file, placement
+from kvmem_core.store import branches, catalog, models, page_file, placement
 from kvmem_core.store.budget import Budget
-from kvmem_core.store.catalog import Upload
+from kvmem_core.store.catalog import Version
 from kvmem_core.store.folder import CATALOG, Folder
 from kvmem_core.store.journal import StoredBranch
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.pages import Batch, StoredPages
 from kvmem_core.store.reindex import Reindex
 from kvmem_core.store.response_store import ResponseStore
-from kvmem_core.store.text_files import AGENTS, PIN, agent_path
+from kvmem_core.store.text_files import AGENTS, PIN, agent_path, unseal
 from kvmem_core.types import AgentInfo
 
 MEMORY_BYTES = 64 << 20  # of text, for an engine with no disk
@@ -56,7 +57,7 @@ class Found:
     epoch: int
     pinned: bool
     seen: bool  # it has had a turn, even if nothing is left of it
-    recent: list[catalog.Version]  # newest first, under any model
+    recent: list[Version]  # newest first, under any model
     evicted: set[int]  # the prompt's digests at which an evicted branch ended
     branches: list[Branch] = dataclasses.field(default_factory=list)
     damaged: bool = False
@@ -64,10 +65,6 @@ class Found:
     @property
     def agent_salt(self) -> str:
         return next((version.agent_salt for version in self.recent if version.agent_salt), "")
-
-
-def unknown(name: Name) -> UnknownAgentError:
-    return UnknownAgentError(f"there is no agent {name.agent!r} in namespace {name.namespace!r}")
 
 
 def exists_at(path: Path) -> bool:
@@ -144,7 +141,7 @@ class Store:
         """
         agent = name.digest
 
-        def find(sql: Connection) -> tuple[Found, list[catalog.Version]]:
+        def find(sql: Connection) -> tuple[Found, list[Version]]:
             found = Found(
                 epoch=catalog.epoch(sql, agent),
                 pinned=catalog.has_agent(sql, agent, ["pins"]),
@@ -157,20 +154,19 @@ class Store:
         found, matching = self._folder.query(find)
         for version in dict.fromkeys([*reversed(found.recent), *matching]):
             if version.tag == tag and (known or {}).get(version.id, -1) < version.last_used:
-                stored, damaged = self._read(agent, version)
+                stored, damaged = self._read(version)
                 found.branches += [stored.branch] if stored else []
                 found.damaged |= damaged
         return found
 
-    def branch(self, agent: str, id: str) -> StoredBranch | None:
-        """Read one branch. `agent` is the digest of its owner's name."""
+    def branch(self, id: str) -> StoredBranch | None:
         version = self._folder.query(catalog.version, id)
-        return self._read(agent, version)[0] if version else None
+        return self._read(version)[0] if version else None
 
     def branches(self, name: Name) -> list[Branch]:
         """Return the agent's branches under every model, oldest first."""
         versions = self._folder.query(catalog.recent, name.digest)
-        read = (self._read(name.digest, version)[0] for version in reversed(versions))
+        read = (self._read(version)[0] for version in reversed(versions))
         return [stored.branch for stored in read if stored]
 
     def save(self, save: Save) -> bool:
@@ -201,20 +197,29 @@ class Store:
                     self.budget.tidy(stored)
         return fits
 
-    def pending_uploads(self) -> list[Upload]:
+    def pending_uploads(self) -> list[Version]:
         """Return the branches whose last turn the shared tier still lacks, oldest first."""
         return self._folder.query(catalog.pending_uploads, self.upload_to)
 
-    def finish_upload(self, upload: Upload) -> None:
+    def finish_upload(self, upload: Version) -> None:
         self._folder.change(catalog.finish_upload, upload)
 
     def list_agents(self, namespace: str | None, id: str | None = None) -> list[AgentInfo]:
         """Return the agents that have a branch, newest first. None matches everything."""
         agent = Name(namespace, id).digest if namespace and id else None
-        summaries = self._folder.query(catalog.summaries, namespace, agent)
-        used = {tag: self.model(tag) for tag in {summary.tag for summary in summaries}}
-        infos = (self._describe(summary, used[summary.tag]) for summary in summaries)
-        return [info for info in infos if info and id in (None, info.id)]
+        model_of = functools.cache(self.model)
+        infos = []
+        for row in self._folder.query(catalog.summaries, namespace, agent):
+            owner, branch, tag, reason, last_used, tokens, count, size, pinned = row
+            with contextlib.suppress(DamageError, OSError):  # it may have been deleted meanwhile
+                header = unseal(self._files.read(branches.path_of(owner, branch), first_line=True))
+                space, name = header["name"]
+                model = getattr(model_of(tag), "name", "")
+                totals = (tokens, int(size), last_used, 0, count, bool(pinned))
+                infos.append(
+                    AgentInfo(name, space, "cold", *totals, model, reason, header["label"])
+                )
+        return [info for info in infos if id in (None, info.id)]
 
     def delete(self, name: Name) -> bool:
         """Erase the agent, and every page that no other agent holds. False if there was none."""
@@ -258,7 +263,7 @@ class Store:
     def fork(self, name: Name, new: Name) -> None:
         with self.creating(new):
             if not (originals := self.branches(name)):
-                raise unknown(name)
+                raise UnknownAgentError.of(name)
             for branch in originals:
                 copy = dataclasses.replace(branch, name=new, id=uuid4().hex, last_used=time.time())
                 stored = StoredBranch(copy, originals[-1].salt, "Forked.", self.upload_to)
@@ -276,7 +281,7 @@ class Store:
 
         with self.exclusive():
             if not self._files.sizes(agent_path(name.digest)):
-                raise unknown(name)
+                raise UnknownAgentError.of(name)
             self._folder.change(change)
 
     def collect_garbage(self) -> int:
@@ -307,9 +312,9 @@ class Store:
         damaged = [name for name in sorted(names) if not self.pages.salvage(name)]
         return len(names) - len(damaged), bad + damaged
 
-    def _read(self, agent: str, version: catalog.Version) -> tuple[StoredBranch | None, bool]:
+    def _read(self, version: Version) -> tuple[StoredBranch | None, bool]:
         """Read a branch. Also returns whether damage has cost it a turn."""
-        path = branches.path_of(agent, version.id)
+        path = branches.path_of(version.agent, version.id)
         with self._folder.storage_errors():
             file = branches.read(self._files, path)
         if file and file.latest.branch.last_used >= version.last_used:
@@ -317,30 +322,10 @@ class Store:
 
         def mend(sql: Connection) -> bool:
             reindex = Reindex(sql, self._files)
-            placement.drop_unreferenced(sql, reindex.text_file(path), agent)
+            placement.drop_unreferenced(sql, reindex.text_file(path), version.agent)
             return bool(reindex.damaged)
 
         with self.exclusive():  # it may only have been deleted meanwhile
             damaged = self._folder.change(mend)
             file = branches.read(self._files, path)
         return file.latest if file else None, damaged
-
-    def _describe(self, summary: catalog.Summary, model: ModelRecord | None) -> AgentInfo | None:
-        path = branches.path_of(summary.agent, summary.id)
-        try:
-            name, label = journal.read_title(self._files.read(path, first_line=True))
-        except (DamageError, OSError):
-            return None
-        return AgentInfo(
-            id=name.agent,
-            namespace=name.namespace,
-            tier="cold",
-            tokens=summary.tokens,
-            disk_bytes=int(summary.page_bytes),
-            last_used=summary.last_used,
-            branches=summary.branches,
-            pinned=bool(summary.pinned),
-            model=model.name if model else "",
-            reason=summary.reason,
-            label=label,
-        )

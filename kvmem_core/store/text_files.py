@@ -1,10 +1,15 @@
-"""The files that are not pages, by their paths within the cache folder."""
+"""The files that are not pages. Each is made of lines: a checksum, and then a JSON value."""
 
 import contextlib
+import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
+import xxhash
+
+from kvmem_core.errors import DamageError
 from kvmem_core.store import disk
 
 AGENTS = "agents"
@@ -19,13 +24,27 @@ def agent_path(agent: str, file: str = "") -> str:
     return f"{AGENTS}/{agent}/{file}"
 
 
+def seal(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    data = text.encode(errors="surrogatepass")
+    return b"%s %s\n" % (xxhash.xxh3_64_hexdigest(data).encode(), data)
+
+
+def unseal(line: bytes) -> Any:
+    checksum, _, data = line[:-1].partition(b" ")
+    if not line.endswith(b"\n") or checksum != xxhash.xxh3_64_hexdigest(data).encode():
+        raise DamageError("it fails its checksum")
+    return json.loads(data)
+
+
 class DiskFiles:
-    """A write is durable when it returns. A missing file reads as empty."""
+    """Paths are relative to the cache folder. A write is durable when it returns."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def read(self, path: str, *, first_line: bool = False) -> bytes:
+        """A missing file reads as empty."""
         try:
             with open(f"{self._root}/{path}", "rb") as file:
                 return file.readline() if first_line else file.read()

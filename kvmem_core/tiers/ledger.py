@@ -78,7 +78,7 @@ def find_losses(store: Store, owed: Receipts, needs: Callable[[Branch], Entries]
         found = store.look_up(receipt.name, digests=[receipt.digest])
         if receipt.epoch is not None and found.epoch > receipt.epoch:
             return ""  # it was erased
-        if not (stored := store.branch(receipt.name.digest, id)):
+        if not (stored := store.branch(id)):
             return EVICTED if found.evicted else _MISSING
         if stored.branch.last_used < receipt.last_used:
             return _MISSING

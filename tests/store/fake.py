@@ -41,7 +41,7 @@ def save(store, branch, row_bytes=64):
 
 def is_whole(store, branch):
     """Whether its text and every one of its pages read back as they were saved."""
-    stored = store.branch(branch.name.digest, branch.id)
+    stored = store.branch(branch.id)
     if not stored or stored.branch.messages != branch.messages:
         return False
     rows = {key: np.empty(64, np.uint8) for key in branch.entries}
