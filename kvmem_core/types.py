@@ -136,7 +136,8 @@ class AgentInfo:
     """`tokens` is the length of the longest branch, and `last_used` a Unix time.
 
     The byte counts include pages shared with other agents. `reason` is the last turn's. An
-    agent with a default id has a `label`: the opening words of its first message.
+    agent with a default id has a `label`: the opening words of its first message. `advice`
+    is the change that would let it resume, if it keeps losing its history.
     """
 
     id: str
@@ -151,6 +152,7 @@ class AgentInfo:
     model: str = ""
     reason: str = ""
     label: str = ""
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -173,3 +175,5 @@ class Stats:
     running: int
     waiting: int
     pending_uploads: int = 0  # saved branches whose last turn the shared tier still lacks
+    guessed_tokens: int = 0  # prefilled for prompts that were only foreseen, since the start
+    used_guessed_tokens: int = 0  # those of them that a real prompt then reused

@@ -63,7 +63,7 @@ def summaries(sql: Connection, namespace: str | None, agent: str | None) -> list
     return sql.execute(
         f"""SELECT agent, id, tag, reason, used, (SELECT max(length) FROM {own}), count,
             (SELECT total(row_bytes) FROM pages JOIN files ON files.number = file WHERE key IN
-                (SELECT key FROM refs WHERE branch IN (SELECT b.number FROM {own}))),
+                (SELECT key FROM refs JOIN branches b ON branch = number WHERE b.agent = a.agent)),
             agent IN pins
         FROM ({latest} FROM branches WHERE {where or 1} GROUP BY agent) a
         WHERE used > 0 ORDER BY used DESC""",
