@@ -30,7 +30,8 @@ def order_status(order: str) -> str:
 @chat_middleware
 async def show_reuse(context: ChatContext, call_next: Callable[[], Awaitable[None]]) -> None:
     await call_next()
-    turn, usage = context.result.additional_properties["kvmem"], context.result.usage_details
+    turn = context.result.additional_properties["kvmem"]
+    usage = context.result.usage_details
     print(
         f"  [{turn['agent']} reused {usage['cache_read_input_token_count']} of "
         f"{usage['input_token_count']} tokens, source: {turn['source']}]"
@@ -40,8 +41,10 @@ async def show_reuse(context: ChatContext, call_next: Callable[[], Awaitable[Non
 async def main(question: str, model: str = "ibm-granite/granite-4.0-350m") -> None:
     client = KVMemChatClient(model, max_tokens=100, temperature=0, middleware=[show_reuse])
     clerk = Agent(client, CLERK, name="clerk", tools=[order_status])
-    saved = SAVED.exists() and json.loads(SAVED.read_text())
-    session = AgentSession.from_dict(saved) if saved else clerk.create_session()
+    if SAVED.exists():
+        session = AgentSession.from_dict(json.loads(SAVED.read_text()))
+    else:
+        session = clerk.create_session()
     print((await clerk.run(question, session=session)).text)
     SAVED.write_text(json.dumps(session.to_dict()))
 

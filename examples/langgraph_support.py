@@ -53,7 +53,8 @@ def look_up_first(
 
 def show(reply: AIMessage, said: Any) -> None:
     assert reply.usage_metadata
-    turn, usage = reply.response_metadata["kvmem"], reply.usage_metadata
+    turn = reply.response_metadata["kvmem"]
+    usage = reply.usage_metadata
     print(
         f"  [{turn['agent']} reused {usage['input_token_details']['cache_read']} of "
         f"{usage['input_tokens']} tokens, source: {turn['source']}] {said}"

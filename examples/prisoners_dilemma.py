@@ -55,7 +55,8 @@ def question(name: str, game: Game) -> str:
             return "You may pass one note to your partner. What does it say?"
         case "decide":
             return f"Your partner's note says: {game['notes'][PARTNER[name]]}\nNow decide."
-    mine, theirs = game["choices"][name], game["choices"][PARTNER[name]]
+    mine = game["choices"][name]
+    theirs = game["choices"][PARTNER[name]]
     return f"Your partner chose '{theirs}'. Years to serve: {YEARS[mine, theirs]}. How do you feel?"
 
 
@@ -84,7 +85,8 @@ def prisoner(name: str) -> Callable[..., dict[str, Any]]:
 
 def show(phase: str, reply: AIMessage) -> None:
     assert reply.usage_metadata
-    agent, usage = reply.response_metadata["kvmem"]["agent"], reply.usage_metadata
+    agent = reply.response_metadata["kvmem"]["agent"]
+    usage = reply.usage_metadata
     counts = (
         f"reused {usage['input_token_details']['cache_read']} of {usage['input_tokens']} tokens"
     )

@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from langgraph.graph import START, StateGraph
 
@@ -17,21 +17,28 @@ _ITEMS = "bolts hinges valves cables filters pumps gaskets bearings fuses clamps
 _PLACES = "north south east west harbour hill river market".split()  # noqa: SIM905
 _RECORDS = 80
 
-# For each agent: its job, one record of its briefing, the fact that ends it, and two questions.
+
+class _Agent(NamedTuple):
+    job: str
+    record: str  # the pattern of each line of its briefing
+    fact: str  # the briefing's last line, which the questions ask about
+    questions: tuple[str, str]  # one for each process
+
+
 _AGENTS = {
-    "stock": (
+    "stock": _Agent(
         "You keep the stock list of a depot.",
         "Shelf {n} in the {place} hall holds {count} boxes of {item}.",
         "The depot opens at seven and closes at six.",
         ("When does the depot open?", "And when does it close?"),
     ),
-    "routes": (
+    "routes": _Agent(
         "You plan the deliveries of a depot.",
         "Route {n} takes {count} crates of {item} to the {place} district.",
         "The vans are green, and they refuel on Fridays.",
         ("What colour are the vans?", "On which day do the vans refuel?"),
     ),
-    "repairs": (
+    "repairs": _Agent(
         "You keep the repair log of a depot.",
         "Job {n} replaced {count} worn {item} at the {place} station.",
         "The crane is broken, and its spare parts come from Oslo.",
@@ -46,18 +53,20 @@ class State(TypedDict):
 
 
 def _briefing(name: str) -> str:
-    job, record, fact, _ = _AGENTS[name]
+    agent = _AGENTS[name]
     pick = random.Random(name).choice
     records = [
-        record.format(n=n + 1, place=pick(_PLACES), count=pick(range(2, 90)), item=pick(_ITEMS))
+        agent.record.format(
+            n=n + 1, place=pick(_PLACES), count=pick(range(2, 90)), item=pick(_ITEMS)
+        )
         for n in range(_RECORDS)
     ]
-    return "\n".join([f"{job} Answer in one short sentence.", *records, fact])
+    return "\n".join([f"{agent.job} Answer in one short sentence.", *records, agent.fact])
 
 
 def _speak(model: ChatKVMem, name: str, state: State) -> State:
     history = state["histories"].get(name) or [{"role": "system", "content": _briefing(name)}]
-    question = _AGENTS[name][3][len(history) // 2]
+    question = _AGENTS[name].questions[len(history) // 2]
     history = [*history, {"role": "user", "content": question}]
     answer = model.invoke(history)
     shown = "".join(c for c in " ".join(answer.text.split()) if c.isprintable())

@@ -71,7 +71,7 @@ class Settings(_Options):
     engine_id: str | None = None  # set when `model` was given as an `Engine` or a `Client`
     base_url: str | None = None  # use `kvmem serve` there, and load nothing here
     api_key: SecretStr | None = None
-    logit_bias: dict[int, float] | None = None  # JSON turns the keys into strings, and this back
+    logit_bias: dict[int, float] | None = None  # restores the keys that JSON made strings
 
     _lease: Lease = PrivateAttr(default_factory=Lease)
 

@@ -31,6 +31,14 @@ def without_last_cue(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages[:-1] if messages and messages[-1] is _CUE else messages
 
 
+def tool_call(id: str | None, name: str | None, arguments: Any) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def named_tool(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name}}
+
+
 def image_block(url: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -45,7 +53,7 @@ def to_content(blocks: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
 def to_tool_choice(choice: Any) -> Any:
     """Turn a tool's name into the choice of that tool. Anything else stays as it is."""
     if isinstance(choice, str) and choice not in ("auto", "required", "none"):
-        return {"type": "function", "function": {"name": choice}}
+        return named_tool(choice)
     return choice
 
 

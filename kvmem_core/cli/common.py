@@ -16,11 +16,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "mlx-community/Qwen3-4B-Instruct-2507-4bit"
 
-_OPTIONS = {
+_STORE_OPTIONS = {
     "cache-dir": "Where caches are stored.",
     "namespace": "Keeps one project's agents apart from another's.",
     "disk-budget": "Such as 20GiB. 0 writes nothing.",
     "remote-cache": "A shared tier: s3://BUCKET/PREFIX or file:///FOLDER.",
+}
+_MODEL_OPTIONS = {
     "memory-budget": "For caches, such as 2GiB.",
     "kv-bits": "4, 8, or 16 for no quantization.",
     "adapter-path": "A folder with a LoRA adapter.",
@@ -31,9 +33,9 @@ _OPTIONS = {
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def _options(count: int) -> Callable[[F], F]:
+def _options(helps: Mapping[str, str]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
-        for name, text in reversed(list(_OPTIONS.items())[:count]):
+        for name, text in reversed(list(helps.items())):
             command = click.option(f"--{name}", metavar="VALUE", help=text)(command)
         return command
 
@@ -41,14 +43,14 @@ def _options(count: int) -> Callable[[F], F]:
 
 
 def store_options(command: F) -> F:
-    return _options(4)(command)
+    return _options(_STORE_OPTIONS)(command)
 
 
 def engine_options(command: F) -> F:
-    """Adds keywords that `Engine` takes as they are: it checks them, and reads the environment."""
+    """Add the engine's options. `Engine` checks their values, and reads the environment."""
     text = "Check several drafted tokens in one step. Default: on."
     command = click.option("--speculate/--no-speculate", default=None, help=text)(command)
-    return _options(len(_OPTIONS))(command)
+    return _options(_STORE_OPTIONS | _MODEL_OPTIONS)(command)
 
 
 def default_model() -> str:
@@ -58,7 +60,7 @@ def default_model() -> str:
 
 
 def printable(text: str, *, one_line: bool = False) -> str:
-    """With the characters that would steer a terminal spelt out."""
+    """Escape the characters that would steer a terminal."""
     text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
     return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text
 

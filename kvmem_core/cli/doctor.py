@@ -120,7 +120,8 @@ def _layers(spec: CacheSpec) -> list[str]:
         kind = f"sliding window of {group.window}" if group.window else "full"
         shape = f"{group.kv_heads} heads, keys of {group.key_dim}, values of {group.value_dim}"
         if group.latent:
-            kind, shape = f"{kind} latent", f"one vector of {group.key_dim}"
+            kind = f"{kind} latent"
+            shape = f"one vector of {group.key_dim}"
         lines.append(f"{group.layers} x {kind} attention ({shape})")
     if spec.state:
         lines.append(f"recurrent layers ({format_size(spec.state_bytes)} a checkpoint)")

@@ -87,6 +87,7 @@ def test_an_adapter_built_for_each_call_finds_the_model_loaded(tiny, monkeypatch
     assert ChatKVMem(tiny()).engine is engine()
 
 
+@pytest.mark.slow
 def test_an_unused_engine_goes_and_one_that_was_needed_again_stays(tiny, monkeypatch):
     monkeypatch.setattr(_engines, "GRACE_SECONDS", 0.05)
     before = our_threads()
@@ -103,6 +104,7 @@ def test_an_unused_engine_goes_and_one_that_was_needed_again_stays(tiny, monkeyp
     assert not again().closed
 
 
+@pytest.mark.slow
 def test_unused_engines_do_not_pile_up(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(_engines, "GRACE_SECONDS", 600)
     engines = [weakref.ref(ChatKVMem(tiny(), cache_dir=tmp_path / n).engine) for n in "abc"]

@@ -1,5 +1,7 @@
 """Memory, knowledge and default LLMs. The mock of OpenAI in conftest.py must receive nothing."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from crewai import Agent, Crew, Flow, Memory, Task
 from crewai.events import LLMCallStartedEvent, crewai_event_bus
@@ -16,7 +18,7 @@ from crewai.rag.qdrant.config import QdrantConfig
 from crewai.state.checkpoint_config import CheckpointConfig
 
 import kvmem
-from kvmem.crewai import KVMemLLM, _llm, local_embedder
+from kvmem.crewai import KVMemLLM, _llm, _memory, local_embedder
 
 FACT = "The night ferry to Visby leaves from pier nine."
 OTHER = "Sourdough needs twelve hours to rise."
@@ -28,7 +30,8 @@ OPENAI = {"provider": "openai", "config": {}}
 @pytest.fixture(autouse=True)
 def fresh_process(tmp_path, monkeypatch):
     monkeypatch.setenv("CREWAI_STORAGE_DIR", str(tmp_path))
-    monkeypatch.setattr(_llm, "_latest_options", {})
+    monkeypatch.setattr(_llm, "_latest_anywhere", None)
+    _llm._latest_here.set(None)
     yield
     clear_rag_config()
 
@@ -113,11 +116,21 @@ def test_a_flows_memory_takes_the_llm_that_was_built_last(model, speakers):
     assert speakers()
 
 
+def test_a_memory_prefers_the_llm_of_its_own_thread():
+    KVMemLLM("any", user="ann")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(KVMemLLM, "any", user="bob").result()
+    assert Memory()._llm.user == "ann"
+    with ThreadPoolExecutor(1) as third:
+        assert third.submit(lambda: Memory()._llm.model).result() == "any"
+
+
 def test_a_memory_with_no_llm_anywhere_is_refused():
     with pytest.raises(kvmem.InvalidRequestError, match=r"Memory\(llm="):
         Diary().kickoff()
 
 
+@pytest.mark.slow
 def test_a_saved_memory_stays_local(model):
     memory = Memory()
     memory.remember(FACT, **LABELS)
@@ -133,6 +146,7 @@ def test_knowledge_and_the_rag_client_outside_any_crew():
     assert len(get_rag_client().embedding_function(FACT)) == 384
 
 
+@pytest.mark.slow
 def test_a_mixed_crew_analyses_and_plans_on_kvmem(model):
     mixed = Crew(
         agents=[guide("gpt-4o"), guide(model)],
@@ -171,6 +185,38 @@ def test_a_crew_that_moves_to_kvmem_after_its_memory_was_built_is_stopped(model)
         team.kickoff()
 
 
+def test_a_memory_from_before_the_import_is_refused(model, monkeypatch):
+    with monkeypatch.context() as before_import:
+        before_import.setattr(Memory, "model_post_init", _memory._crewai_post_init)
+        diary = Diary()
+    with pytest.raises(kvmem.InvalidRequestError, match=r"before kvmem\.crewai was imported"):
+        diary.kickoff()
+
+
+@pytest.mark.slow
+async def test_a_flow_whose_crew_has_a_manager_and_an_agent_that_plans(model):
+    class Desk(Flow):
+        @start()
+        async def work(self):
+            member = guide(
+                model, planning=True, memory=True, knowledge_sources=sources(), max_iter=1
+            )
+            task = Task(description=QUESTION, expected_output="A line.", agent=member)
+            team = Crew(
+                agents=[member],
+                tasks=[task],
+                process="hierarchical",
+                manager_llm=model,
+                memory=True,
+            )
+            await team.akickoff()
+            await member.kickoff_async(QUESTION)
+            self.remember([FACT])
+            return recalled(self.memory)
+
+    assert await Desk().kickoff_async() == [FACT]
+
+
 @pytest.mark.parametrize("feature", ["memory", "knowledge_sources"])
 def test_an_embedder_that_cannot_load_stops_the_crew(model, monkeypatch, tmp_path, feature):
     monkeypatch.setenv("KVMEM_EMBEDDING_MODEL", str(tmp_path))
@@ -178,6 +224,7 @@ def test_an_embedder_that_cannot_load_stops_the_crew(model, monkeypatch, tmp_pat
         crew(model, **{feature: feature == "memory" or sources()}).kickoff()
 
 
+@pytest.mark.slow
 def test_explicit_choices_stand(model, openai_requests):
     def paths():
         seen = set(openai_requests)
@@ -214,6 +261,7 @@ def test_another_embedders_memories_are_left_alone(model, tmp_path, caplog, size
     assert caplog.text.count("stay as they are") == 1
 
 
+@pytest.mark.slow
 def test_a_given_storage_is_used_only_if_the_same_embedder_filled_it(model, tmp_path):
     foreign = foreign_table(tmp_path / "foreign", 384)
     with pytest.raises(kvmem.InvalidRequestError, match="was not filled by"):

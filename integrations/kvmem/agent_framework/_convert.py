@@ -46,11 +46,7 @@ def _turns(message: Message, agent: str | None) -> Iterator[dict[str, Any]]:
         yield {"role": "tool", "tool_call_id": result.call_id, "content": content}
     blocks = _blocks(message.contents)
     calls = [
-        {
-            "id": call.call_id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+        _shapes.tool_call(call.call_id, call.name, call.arguments)
         for call in contents("function_call")
     ]
     if not blocks and not calls:
@@ -105,13 +101,11 @@ def to_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _choice(choice: ToolMode) -> Any:
-    def named(name: str) -> dict[str, Any]:
-        return {"type": "function", "function": {"name": name}}
-
     if "required_function_name" in choice:
-        return named(choice["required_function_name"])
+        return _shapes.named_tool(choice["required_function_name"])
     if "allowed_tools" in choice:
-        allowed = {"mode": choice["mode"], "tools": [named(n) for n in choice["allowed_tools"]]}
+        tools = [_shapes.named_tool(name) for name in choice["allowed_tools"]]
+        allowed = {"mode": choice["mode"], "tools": tools}
         return {"type": "allowed_tools", "allowed_tools": allowed}
     return choice["mode"]
 

@@ -67,14 +67,7 @@ def _assistant(message: AssistantMessage) -> dict[str, Any]:
     length = next((int(match[1]) for match in matches if match), 0)
     reasoning = thought[:length]
     text = thought[length:].removeprefix("\n\n")
-    calls = [
-        {
-            "id": _id(call.id),
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-        for call in message.content
-    ]
+    calls = [_shapes.tool_call(_id(call.id), call.name, call.arguments) for call in message.content]
     return {"role": "assistant", "content": text, "tool_calls": calls, **_reasoning(reasoning)}
 
 

@@ -63,10 +63,7 @@ def to_object(reply: Reply, model: type[BaseModel]) -> BaseModel:
 
 
 def to_calls(reply: Reply) -> list[dict[str, Any]]:
-    return [
-        {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        for id, name, arguments in _shapes.calls_of(reply)
-    ]
+    return [_shapes.tool_call(*call) for call in _shapes.calls_of(reply)]
 
 
 def to_usage(reply: Reply) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """Local embeddings for CrewAI's memory and knowledge."""
 
-import functools
 import hashlib
 import os
 from typing import Any
@@ -16,10 +15,12 @@ class LocalEmbeddings(CustomEmbeddingFunction):
 
     def __init__(self, model: str | os.PathLike[str] | None = None) -> None:
         self.model = kvmem.Embedder.resolve(model)
+        self._embedder: kvmem.Embedder | None = None
 
-    @functools.cached_property
-    def embedder(self) -> kvmem.Embedder:
-        return kvmem.Embedder(self.model)
+    def load(self) -> kvmem.Embedder:
+        """Load the model now. CrewAI would hide an error in the middle of its own work."""
+        self._embedder = self._embedder or kvmem.Embedder(self.model)
+        return self._embedder
 
     @property
     def tag(self) -> str:
@@ -27,7 +28,7 @@ class LocalEmbeddings(CustomEmbeddingFunction):
         return "kvmem_" + hashlib.sha256(self.model.encode()).hexdigest()[:8]
 
     def __call__(self, input: Documents) -> Embeddings:
-        return list(self.embedder.embed(input))
+        return list(self.load().embed(input))
 
     # Chroma asks these of an embedding function. It stores no config for a legacy one.
 

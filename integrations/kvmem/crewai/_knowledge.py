@@ -37,7 +37,7 @@ def _get_client(storage: KnowledgeStorage) -> Any:
             return create_client(_build_rag_config("qdrant", _crewai_default_embedder()))
         return _crewai_get_client(storage)
     embeddings = LocalEmbeddings()
-    embeddings.embedder  # noqa: B018  a model that cannot load fails here, by its name
+    embeddings.load()
     # The store may have a collection of this name, with another embedder's vectors.
     name = storage.collection_name or ""
     if not name.startswith(embeddings.tag):

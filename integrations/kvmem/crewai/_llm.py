@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import difflib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -36,13 +37,15 @@ _SCHEME = "kvmem://"
 
 # Options that suit one job, and would spoil another. `additional_params` only repeats the rest.
 _FOR_ONE_JOB = {"agent", "response_format", "tool_choice", "stop", "additional_params"}
-# The options of the LLM that the process built last. They hold no engine.
-_latest_options: dict[str, Any] = {}
+# The options of the LLM that was built last. They hold no engine. A server may build one for each
+# user, so that of the current thread or task comes before that of the process.
+_latest_here: ContextVar[dict[str, Any] | None] = ContextVar("latest_llm", default=None)
+_latest_anywhere: dict[str, Any] | None = None
 
 
 def latest_llm() -> "KVMemLLM | None":
-    """Return an LLM like the one that the process built last, for a caller that has none."""
-    options = _latest_options
+    """Return an LLM like the one that was built last, for a caller that has none."""
+    options = _latest_here.get() or _latest_anywhere
     return KVMemLLM(**options) if options else None
 
 
@@ -77,9 +80,10 @@ class KVMemLLM(Settings, BaseLLM, Closing):  # type: ignore[misc]
 
     def __init__(self, model: ModelArgument = None, **options: Any) -> None:
         super().__init__(model=model, **options)  # type: ignore[arg-type]
-        global _latest_options
+        global _latest_anywhere
         names = self.model_fields_set - _FOR_ONE_JOB
-        _latest_options = {name: getattr(self, name) for name in names}
+        _latest_anywhere = {name: getattr(self, name) for name in names}
+        _latest_here.set(_latest_anywhere)
 
     @model_validator(mode="before")
     @classmethod

@@ -78,20 +78,34 @@ def _own_table(path: str | None, tag: str) -> Any:
 
 def _embedder(memory: Memory) -> Any:
     private = _private(memory)
-    if memory.embedder is None and private.get(_HOSTED) and kvmem_llm_of(current_owner()):
-        raise kvmem.InvalidRequestError(
-            "this memory was built for an agent on another LLM, and would send its text to "
-            "OpenAI. Give the agent its KVMemLLM when you build it"
-        )
     embeddings = private.get(_EMBEDDINGS)
-    if embeddings and memory.embedder is None and memory._embedder_instance is None:
-        embeddings.embedder  # noqa: B018  a model that cannot load fails here, by its name
+    if memory.embedder is None and embeddings is None:
+        _refuse_hosted_embedder(private)
+    elif embeddings and memory._embedder_instance is None and not isinstance(memory.embedder, dict):
+        embeddings.load()
         if private[_USERS_STORAGE]:
             _require_same_embedder(memory._storage, embeddings)
         else:
             _report_older_table(memory._storage)
         memory._embedder_instance = embeddings
     return _crewai_embedder(memory)
+
+
+def _refuse_hosted_embedder(private: dict[str, Any]) -> None:
+    """Raise if a memory that is open on CrewAI's own table now works for kvmem."""
+    owner = current_owner()
+    if _HOSTED not in private and runs_elsewhere(owner):
+        private[_HOSTED] = True  # its saves run on another thread, which shows no owner
+    if _HOSTED not in private:
+        raise kvmem.InvalidRequestError(
+            "this memory would send its text to OpenAI, because it was built before kvmem.crewai "
+            "was imported. Import that first"
+        )
+    if kvmem_llm_of(owner):
+        raise kvmem.InvalidRequestError(
+            "this memory would send its text to OpenAI, because it was built for an agent on "
+            "another LLM. Give the agent its KVMemLLM when you build it"
+        )
 
 
 def _require_same_embedder(storage: Any, embeddings: LocalEmbeddings) -> None:

@@ -14,7 +14,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from kvmem._shapes import image_block, to_content
+from kvmem._shapes import image_block, to_content, tool_call
 from kvmem.langchain._errors import InvalidRequestError
 from kvmem.langchain._replies import UNPARSED
 
@@ -104,7 +104,4 @@ def _calls(message: AIMessage) -> list[dict[str, Any]]:
         (call["id"], call["name"], (call["args"] or "").removeprefix(UNPARSED))
         for call in message.invalid_tool_calls
     ]
-    return [
-        {"type": "function", "id": id, "function": {"name": name or "unknown", "arguments": text}}
-        for id, name, text in calls
-    ]
+    return [tool_call(id, name or "unknown", arguments) for id, name, arguments in calls]

@@ -16,6 +16,7 @@ from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
+from kvmem._shapes import named_tool
 from kvmem.langchain._errors import InvalidRequestError
 
 _FORMAT_TYPES = ("text", "json_object", "json_schema")
@@ -35,7 +36,7 @@ def to_tool_choice(choice: Any, tools: Sequence[Mapping[str, Any]]) -> Any:
     names = [tool.get("function", {}).get("name") for tool in tools]
     if choice not in names:
         raise InvalidRequestError(f"tool_choice names {choice!r}, but the tools are {names}")
-    return {"type": "function", "function": {"name": choice}}
+    return named_tool(choice)
 
 
 def to_response_format(schema: Any) -> dict[str, Any]:
