@@ -242,7 +242,12 @@ def test_agents_keep_their_replica_and_outlive_it(cluster, client):
 
     before = served()
     with ThreadPoolExecutor(len(names)) as threads:
-        first, *later = [list(threads.map(turn, names)) for _ in range(5)]
+        rounds = []
+        for _ in range(5):
+            rounds.append(list(threads.map(turn, names)))
+            # A turn that comes before the idle prefill of the last reply may lose a page.
+            client.flush()
+    first, *later = rounds
     assert all(reply.usage.cached_tokens < 64 for reply, _ in first)
     hits = [hit for replies in later for _, hit in replies]
     print(f"{sum(hits)} of {len(hits)} later turns found their whole history in memory")
