@@ -23,6 +23,10 @@ _GAUGES = {
     "waiting": ("requests_waiting", "Requests in the queue."),
     "pending_uploads": ("pending_uploads", "Saved branches that the shared tier still lacks."),
 }
+_TOTALS = {
+    "guessed_tokens": ("guessed_tokens", "Tokens computed ahead for guessed prompts."),
+    "used_guessed_tokens": ("guessed_tokens_used", "Guessed tokens that a request then used."),
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ class Activity:
         self._accepted = counter("accepted_tokens", "Drafted tokens that the model kept.")
         self._first_token = seconds("first_token_seconds", "Time to first token.", "source")
         self._total = seconds("turn_seconds", "Time for a whole turn.")
+        self._totals = {field: counter(name, text) for field, (name, text) in _TOTALS.items()}
+        self._counted = dict.fromkeys(_TOTALS, 0)
         self._agents = Gauge("kvmem_agents", "Agents.", ["tier"], registry=registry)
         self._gauges = {
             field: Gauge(f"kvmem_{name}", text, registry=registry)
@@ -115,6 +121,10 @@ class Activity:
     def metrics(self, stats: Stats, agents: Sequence[AgentInfo]) -> bytes:
         for field, gauge in self._gauges.items():
             gauge.set(getattr(stats, field))
+        for field, counter in self._totals.items():
+            total = max(getattr(stats, field), self._counted[field])  # scrapes may overlap
+            counter.inc(total - self._counted[field])
+            self._counted[field] = total
         for tier in get_args(Tier):
             self._agents.labels(tier).set(sum(agent.tier == tier for agent in agents))
         return generate_latest(self._registry)

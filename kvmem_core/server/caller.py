@@ -29,6 +29,7 @@ from kvmem_core.server.agents import AllAgents
 from kvmem_core.server.http.answers import while_connected
 from kvmem_core.server.http.bodies import read_object
 from kvmem_core.server.http.failures import RefusedError
+from kvmem_core.server.models import TOTALS
 from kvmem_core.server.service import Service
 from kvmem_core.types import AgentInfo, Chunk, Reply, Stats
 
@@ -159,10 +160,12 @@ class Caller:
     def stats(self, agents: Sequence[AgentInfo] | None = None) -> Stats:
         """Sum the engines' stats. A tied key gets its own share, so as not to see the others'."""
         each = [engine.stats() for engine in self.engines]
-        summed = ("memory_bytes", "memory_budget", "running", "waiting")  # the disk is shared
+        summed = ("memory_bytes", "memory_budget", "running", "waiting", *TOTALS)
         sums = {name: sum(getattr(one, name) for one in each) for name in summed}
         sums["waiting"] += self.service.models.waiting
-        stats = dataclasses.replace(each[0], **sums)
+        for name in TOTALS:
+            sums[name] += self.service.models.unloaded_totals[name]
+        stats = dataclasses.replace(each[0], **sums)  # the disk's figures are shared
         if not self.tied:
             return stats
         agents = self.visible_agents() if agents is None else agents
@@ -173,6 +176,8 @@ class Caller:
             running=self.activity.in_flight,
             waiting=0,
             pending_uploads=0,
+            guessed_tokens=0,
+            used_guessed_tokens=0,
         )
 
     async def _submit(self, messages: Any, options: dict[str, Any], prime: bool = False) -> Handle:

@@ -1,6 +1,7 @@
 """The models that a server offers: routed by name, and loaded on demand within one allowance."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import logging
@@ -18,6 +19,9 @@ from kvmem_core.errors import EngineClosedError, InvalidRequestError
 from kvmem_core.server.http.failures import RefusedError
 
 log = logging.getLogger("kvmem")
+
+# The fields of `Stats` that only grow, and so must outlive an engine.
+TOTALS = ("guessed_tokens", "used_guessed_tokens")
 
 _MAX_PATH_CHARS = 4096
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
@@ -54,6 +58,7 @@ class Models:
         self, open_engine: Callable[[str], Engine], weights: Mapping[str, int], room: int
     ) -> None:
         self.names = list(weights)
+        self.unloaded_totals: collections.Counter[str] = collections.Counter()
         self._open_engine = open_engine
         self._weights = weights
         self._room = room
@@ -191,7 +196,12 @@ class Models:
         log.info("unloading %r", slot.name)
         self._loaded.remove(slot)
         async with self._unloading:
-            await asyncio.to_thread(slot.engine.close)
+            await asyncio.to_thread(self._close, slot.engine)
+
+    def _close(self, engine: Engine) -> None:
+        with contextlib.closing(engine), contextlib.suppress(EngineClosedError):
+            stats = engine.stats()
+            self.unloaded_totals.update({name: getattr(stats, name) for name in TOTALS})
 
     def _open(self, slot: _Slot) -> None:
         with self._closing:

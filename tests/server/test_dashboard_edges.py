@@ -113,6 +113,23 @@ def test_an_unnamed_agent_has_a_label_until_it_is_deleted(page, fresh):
     assert "nurse" not in page.content() and id not in page.content()
 
 
+def test_advice_is_shown_on_its_agent_as_text_to_select(page, fresh):
+    advice = r'Pass volatile=r"<b>Ticket \d+" to show that text last.'
+
+    def advise(route):
+        data = route.fetch().json()
+        for agent in data["agents"]:
+            agent["advice"] = advice if agent["id"] == "drifting" else ""
+        route.fulfill(json=data)
+
+    page.route("**/v1/dashboard*", advise)
+    open_with(page, fresh, "steady", "drifting")
+    expect(page.locator(".advice")).to_have_count(1)
+    row(page, "drifting").locator(".advice").select_text()
+    assert page.evaluate("String(getSelection())").strip() == advice
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_the_focus_stays_in_the_list(page, fresh):
     open_with(page, fresh, "lower", "upper")
     act(page, "upper", "Evict")

@@ -1,6 +1,7 @@
 """Several models behind one server."""
 
 import contextlib
+import dataclasses
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ from kvmem import Client
 from kvmem_core.server.models import Models, matching, share_memory
 from kvmem_core.tiers import saver
 from tests.server.running import as_owner, in_process, in_thread, sent, wait_until
-from tests.server.samples import COMPLETIONS, HELLO, at_least
+from tests.server.samples import COMPLETIONS, HELLO, at_least, metrics
 from tests.tiny import conversation, text
 
 CACHES = 64 << 20
@@ -198,3 +199,19 @@ def test_a_fork_or_an_export_has_the_last_turn_of_any_model(names, tmp_path, mon
         two.chat(HELLO, agent="taken")
         with pytest.raises(kvmem.InvalidRequestError, match="already exists"):
             one.agents.fork("forked", "taken")
+
+
+def test_guessed_tokens_are_summed_and_outlive_their_model(names, tmp_path, monkeypatch):
+    stats = kvmem.Engine.stats
+    guessed = {"guessed_tokens": 10, "used_guessed_tokens": 3}
+    monkeypatch.setattr(kvmem.Engine, "stats", lambda e: dataclasses.replace(stats(e), **guessed))
+    models = Models(lambda x: kvmem.Engine(x, cache_dir=tmp_path), dict.fromkeys(names, 1), 2)
+    with in_thread(models, ["all", "tied:red"]) as url:
+        for count, name in enumerate(names, 1):
+            with Client(url, api_key="all", model=name) as client:
+                client.chat(HELLO)
+            seen = metrics(url, "all")
+            assert seen["kvmem_guessed_tokens_total",] == 10 * count
+            assert seen["kvmem_guessed_tokens_used_total",] == 3 * count
+        assert len(models.loaded) == 2
+        assert metrics(url, "tied")["kvmem_guessed_tokens_total",] == 0

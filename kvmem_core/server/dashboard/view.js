@@ -124,7 +124,7 @@ function showAgents({ agents, tiers, matching }, label) {
         labelled("Memory", size(agent.memory_bytes)),
         labelled("Disk", size(agent.disk_bytes)),
         labelled("Last used", moment(agent.last_used), "number time"),
-        cell("why", agent.reason),
+        cell("why", agent.reason, ...(agent.advice ? [element("p", "advice", agent.advice)] : [])),
         cell("actions", ...buttons(agent)),
       ),
     );
