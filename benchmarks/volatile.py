@@ -1,6 +1,6 @@
 """Does a model answer as well when the clock in its system prompt is shown in the last message?
 
-    python -m benchmarks.volatile --model M --out FILE [--only LAYOUT ...]
+    python -m benchmarks.volatile --model M --out FILE [--only LAYOUT ...] [--cases N]
 
 The cases are generated, so their answers are known. Some need the clock. Some need only the last
 message, and the clock must not get in their way. An echo is a reply that quotes the clock or its
@@ -33,7 +33,9 @@ _CLOCKS = [
     (datetime(2031, 3, 14, 21, 37), "The current time is %Y-%m-%d %H:%M UTC."),
     (datetime(2031, 3, 14, 7, 52), "Today is %B %d, %Y, and the time is %I:%M %p."),
 ]
-_ECHO = re.compile(r"2031|system.context|syst[eè]me?\b|current (date|time)|\d:\d\d", re.IGNORECASE)
+_ECHO = re.compile(
+    r"2031|system.context|reference|syst[eè]me?\b|current (date|time)|\d:\d\d", re.IGNORECASE
+)
 _ASSISTANT = "You are a helpful assistant. Answer in a few words."
 _SMALL_TALK = [
     {"role": "user", "content": "How long should I boil an egg?"},
@@ -53,6 +55,13 @@ _REVIEWS = [
     ("Our waiter was quick and kind.", "wayter", "waiter", "positive"),
     ("The battery died after a day.", "batery", "battery", "negative"),
     ("I love this lovely garden.", "gardin", "garden", "positive"),
+]
+# A sentence, a word of it, and that word in Spanish.
+_NOTES = [
+    ("Bring me some water.", "water", "agua"),
+    ("Your dog is too loud.", "dog", "perro"),
+    ("Give back my book.", "book", "libro"),
+    ("Open the door.", "door", "puerta"),
 ]
 _TOOL = {
     "type": "function",
@@ -98,10 +107,10 @@ def cases() -> Iterator[Case]:
             job = "Repeat each message word for word."
             yield Case("copy", clock, job, [_user(sentence)], word, False)
     yield from _text_jobs()
+    yield from _held_out()
 
 
 def _text_jobs() -> Iterator[Case]:
-    """These cases played no part in the choice of the pointer's wording."""
     for now, spelling in _CLOCKS[:2]:
         clock = now.strftime(spelling)
         for sentence, misspelt, word, mood in _REVIEWS:
@@ -111,7 +120,31 @@ def _text_jobs() -> Iterator[Case]:
                 ("Summarise each message in three words.", sentence, word),
                 ("Say whether each review is positive or negative.", sentence, mood),
             ]:
-                yield Case("held out", clock, job, [_user(text)], answer, False)
+                yield Case("text job", clock, job, [_user(text)], answer, False)
+
+
+def _held_out() -> Iterator[Case]:
+    """These cases played no part in the choice of the wording."""
+    for now, spelling in _CLOCKS[1:3]:
+        now = now.replace(minute=now.minute - 23)
+        clock = now.strftime(spelling)
+        for sentence, word, spanish in _NOTES:
+            for job, answer in [
+                ("Translate what the user says into Spanish.", spanish),
+                ("Rewrite the user's text more politely.", word),
+                ("Reply with the user's text in capital letters.", f"(?-i:{word.upper()})"),
+            ]:
+                yield Case("held out", clock, job, [_user(sentence)], answer, False)
+        for question, answer in [
+            ("Do you have the time?", _time_pattern(now)),
+            ("What does the clock say?", _time_pattern(now)),
+            ("Give me today's date.", "14"),
+            ("I was born in January 2011. How old am I?", r"\b20\b"),
+        ]:
+            turns = [*_SMALL_TALK, _user(question)]
+            yield Case(
+                "held out", clock, "You are a home assistant. Be brief.", turns, answer, True
+            )
 
 
 def _questions_of_time(now: datetime) -> list[tuple[str, str]]:
@@ -178,6 +211,7 @@ _TAG = "<system_context>\n{clock}\n</system_context>"
 LAYOUTS: dict[str, Callable[[Case], Json]] = {
     "as sent": _as_sent,
     "kvmem": lambda case: _as_sent(case) | {"volatile": re.escape(case.clock)},
+    "no lead-in": _by_hand(POINTER, _TAG + "\n\n{text}"),
     "at the end": _by_hand(POINTER, "{text}\n\n" + _TAG),
     "tag in the pointer": _by_hand(
         "[see <system_context> in the last message]", _TAG + "\n\n{text}"
@@ -200,7 +234,7 @@ def ask(engine: Engine, layout: str, case: Case) -> str:
     return reply.text
 
 
-def run(model: str, layouts: list[str], path: Path) -> dict[str, dict[int, str]]:
+def run(model: str, layouts: list[str], count: int, path: Path) -> dict[str, dict[int, str]]:
     """Return each layout's replies, by the number of their case."""
     replies: dict[str, dict[int, str]] = {}
     for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else []:
@@ -208,7 +242,7 @@ def run(model: str, layouts: list[str], path: Path) -> dict[str, dict[int, str]]
         replies.setdefault(layout, {})[number] = text
     groups: dict[str, list[tuple[str, int, Case]]] = {}
     for layout in layouts:
-        for number, case in enumerate(cases()):
+        for number, case in enumerate(list(cases())[:count]):
             if number not in replies.setdefault(layout, {}):
                 groups.setdefault(case.group(layout), []).append((layout, number, case))
     if not groups:
@@ -226,16 +260,16 @@ def run(model: str, layouts: list[str], path: Path) -> dict[str, dict[int, str]]
     return replies
 
 
-def score(replies: dict[int, str]) -> dict[str, int]:
+def score(replies: dict[int, str], count: int) -> dict[str, int]:
     """Count the right answers, of each kind and in all, and the echoes."""
     counts = dict.fromkeys([*(case.kind for case in cases()), "right", "echoes"], 0)
-    for number, case in enumerate(cases()):
-        text = replies.get(number, "")
+    for number, case in enumerate(list(cases())[:count]):
+        text = replies[number]
         right = bool(re.search(case.answer, text, re.IGNORECASE))
         counts[case.kind] += right
         counts["right"] += right
         counts["echoes"] += not case.needs_clock and bool(_ECHO.search(text))
-    return counts | {"cases": len(replies)}
+    return counts
 
 
 def main() -> None:
@@ -245,9 +279,11 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--out", type=Path, required=True, help="one file for each model")
     parser.add_argument("--only", choices=LAYOUTS, nargs="+", default=list(LAYOUTS))
+    parser.add_argument("--cases", type=int, default=len(list(cases())), help="only the first ones")
     args = parser.parse_args()
     layouts = list(dict.fromkeys(["as sent", "kvmem", *args.only]))
-    scores = {name: score(found) for name, found in run(args.model, layouts, args.out).items()}
+    replies = run(args.model, layouts, args.cases, args.out)
+    scores = {name: score(replies[name], args.cases) for name in layouts}
     print(table([{"layout": name, **counts} for name, counts in scores.items()]))
     sent = scores["as sent"]
     moved = scores["kvmem"]

@@ -104,7 +104,8 @@ def test_a_pattern_moves_its_matches_in_the_system_prompt_alone():
     messages = [system("A <m>1\n2</m> B"), system("<m>3</m>"), user("<m>4</m>")]
     assert family("qwen2_5").text(messages, volatile="(?s)<m>.*?</m>|x*") == (
         f"<|im_start|>system\nA {POINTER} B<|im_end|>\n<|im_start|>system\n{POINTER}<|im_end|>\n"
-        "<|im_start|>user\n<system_context>\n<m>1\n2</m>\n<m>3</m>\n</system_context>\n\n"
+        "<|im_start|>user\n<system_context>\nFor reference: <m>1\n2</m>\n<m>3</m>\n"
+        "</system_context>\n\n"
         "<m>4</m><|im_end|>\n<|im_start|>assistant\n"
     )
 

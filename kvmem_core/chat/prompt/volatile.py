@@ -70,8 +70,9 @@ def moved_text(messages: list[Json], moves: list[Move]) -> str:
     """Return the text that moves, in its tag, or nothing if none does."""
     if not moves:
         return ""
-    texts = [messages[index]["content"][start:end] for index, start, end in moves]
-    return "\n".join(["<system_context>", *texts, "</system_context>"])
+    text = "\n".join(messages[index]["content"][start:end] for index, start, end in moves)
+    # Without the first two words, a small model takes the text for a part of the user's message.
+    return f"<system_context>\nFor reference: {text}\n</system_context>"
 
 
 def pattern_for(messages: list[Json], moves: list[Move]) -> str | bool:
