@@ -1,4 +1,4 @@
-"""A comparison with stock mlx-lm that is sized to take about two minutes on this machine."""
+"""A comparison with stock mlx-lm that is sized to take a few minutes on this machine."""
 
 import contextlib
 import tempfile

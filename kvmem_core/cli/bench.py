@@ -19,7 +19,7 @@ from kvmem_core.config import Config
 @click.option("--cache-dir", metavar="VALUE", help="A folder on the disk to be timed.")
 @json_option
 def bench(model: str | None, as_json: bool, cache_dir: str | None, **options: Any) -> None:
-    """Time a model (default: the demo's) beside stock mlx-lm, in about two minutes.
+    """Time a model (default: the demo's) beside stock mlx-lm, in a few minutes.
 
     It prints a table to paste, sends nothing anywhere, and leaves your agents alone.
     """
