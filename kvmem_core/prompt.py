@@ -1,6 +1,7 @@
 """`Prompt`: what the cache knows a prompt by, what the model reads, and at which positions."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvmem_core.cache.keys import Tokens
 
@@ -17,6 +18,8 @@ class Placeholder:
     end: int
     input_id: int  # what the model is fed for each of its tokens
     positions: int  # how far it moves the position of what follows
+    grid: tuple[int, int] = (1, 1)  # its tokens, in rows and columns
+    source: Any = field(default=None, compare=False)  # where the tower gets its pixels
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """What one step is to compute. It holds no tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kvmem_core.cache.keys import Tokens
 from kvmem_core.cache.pool import Demand
@@ -23,6 +25,7 @@ class Feed:
     generation: Generation | None = None
     ahead: bool = False
     shift: int = 0  # each token's position minus its index
+    images: Sequence[Any] = ()  # an `ImageInput` for each tile among the tokens
 
     @property
     def drafted(self) -> int:

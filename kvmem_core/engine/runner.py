@@ -135,7 +135,9 @@ def _sequence_input(feed: Feed, ahead: int) -> SequenceInput:
     start = sequence.length + ahead
     spans = [Span(start, len(feed.tokens), slots) for slots in sequence.block_tables(start)]
     state = sequence.state.slot if sequence.state else None
-    return SequenceInput(feed.tokens, start, spans, state, feed.samples, feed.drafted, feed.shift)
+    return SequenceInput(
+        feed.tokens, start, spans, state, feed.samples, feed.drafted, feed.shift, feed.images
+    )
 
 
 def _places(feeds: Sequence[Feed], ahead: int) -> list[object]:

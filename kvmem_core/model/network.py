@@ -25,6 +25,7 @@ from kvmem_core.backends.shared.states import ArrayStates
 from kvmem_core.cache.keys import Tokens
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.errors import summary
+from kvmem_core.model.images import ImageInput, ImageRows, image_rows
 from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer
 from kvmem_core.model.recurrent import RaggedCache, Recurrence, StockStates
 from kvmem_core.model.seam import CachesFilled, DenseCache, PagedCache
@@ -58,6 +59,7 @@ class SequenceInput:
     logits: int  # how many of its last tokens need logits
     guesses: int = 0  # how many of its last tokens are drafted, and so may be rejected
     shift: int = 0  # each token's position minus its index
+    images: Sequence[ImageInput] = ()  # the tiles among its tokens
 
 
 @dataclass
@@ -239,7 +241,9 @@ class Network:
 
         positions, rows = _positions_and_rows(sequences)
         stops_early = self._ends_uncached and not rows and len(positions) > PAGE
-        if self.replayer and not stops_early:  # a recording runs every layer
+        images = image_rows(sequences)
+        # A recording runs every layer, and looks up every embedding.
+        if self.replayer and not stops_early and not images:
             logits = self.replayer.replay(self._run, tokens, positions, passes, rows)
             if logits is not None:
                 return logits
@@ -254,7 +258,7 @@ class Network:
         wanted = rows if len(rows) < len(positions) else None
         logits = None
         with contextlib.suppress(CachesFilled):
-            logits = self._run(inputs, offset, passes, wanted, early, stock, shift)
+            logits = self._run(inputs, offset, passes, wanted, early, stock, shift, images)
         output.pending += [array for each in passes for array in each.pending()]
         if stock:
             output.states |= stock.results()
@@ -281,6 +285,7 @@ class Network:
         early: bool = False,
         stock: StockStates | None = None,
         shift: int = 0,
+        images: Sequence[ImageRows] = (),
     ) -> Array:
         """Call the model with a cache of ours for each layer, and return the logits of `rows`."""
         paged = self.route.paged_decode if inputs.shape[1] == 1 else self.route.paged_prefill
@@ -306,7 +311,8 @@ class Network:
                 return RaggedCache(recurrence, layer.fields)
             return stock.cache(layer) if stock else ArraysCache(len(layer.fields))
 
-        logits = self._weights(inputs, self._layers.caches(build), self.route.shortcuts, rows)
+        caches = self._layers.caches(build)
+        logits = self._weights(inputs, caches, self.route.shortcuts, rows, images)
         if recurrence and recurrence.unclaimed:
             raise TypeError("the model updates a recurrent state by code of its own")
         return logits.reshape(-1, logits.shape[-1])

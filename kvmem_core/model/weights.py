@@ -6,7 +6,7 @@ import glob
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from kvmem_core.backends.interface import Backend
 from kvmem_core.backends.shared.rebind import mix_in, rebind
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
-from kvmem_core.model import recurrent, rope, seam
+from kvmem_core.model import recurrent, rope, seam, smolvlm
 from kvmem_core.model.files import WEIGHTS_PATTERN, weight_files
 from kvmem_core.model.fingerprint import stamps
+from kvmem_core.model.images import ImageRows, SeeingEmbedding
 from kvmem_core.model.layer_map import dtype_name
 
 _loaded: weakref.WeakValueDictionary[str, "Weights"] = weakref.WeakValueDictionary()
@@ -54,7 +55,7 @@ class Weights:
     def __init__(self, folder: Path, config: Config, backend: Backend) -> None:
         with _without_strays(folder) as view:
             module, self.settings = utils.load_model(
-                view, trust_remote_code=config.trust_remote_code
+                view, get_model_classes=_classes, trust_remote_code=config.trust_remote_code
             )
         if config.adapter_path:
             module = _with_adapter(module, config.adapter_path)
@@ -73,7 +74,12 @@ class Weights:
         mix_in(self._trunk, _Trunk)
 
     def __call__(
-        self, tokens: Any, caches: list[Any], shortcuts: bool = False, rows: list[int] | None = None
+        self,
+        tokens: Any,
+        caches: list[Any],
+        shortcuts: bool = False,
+        rows: list[int] | None = None,
+        images: Sequence[ImageRows] = (),
     ) -> Any:
         """Return the logits of the given rows, or of all. Engines that share weights take turns."""
         with self._lock:
@@ -81,8 +87,20 @@ class Weights:
             recurrent.forget_read()
             # A pass that needs no logits keeps one row, since kernels take no empty array.
             vars(self._trunk)["rows"] = None if rows is None else np.array(rows or [0], np.int32)
-            logits = self._run(tokens, caches)
+            with self._showing(images) if images else contextlib.nullcontext():
+                logits = self._run(tokens, caches)
             return self._trunk.pick(logits)  # in case the trunk returned more than hidden states
+
+    @contextlib.contextmanager
+    def _showing(self, images: Sequence[ImageRows]) -> Iterator[None]:
+        embedding = self._trunk.embed_tokens
+        if not isinstance(embedding, SeeingEmbedding):
+            mix_in(embedding, SeeingEmbedding)
+        vars(embedding)["images"] = images
+        try:
+            yield
+        finally:
+            vars(embedding)["images"] = ()
 
     def _run(self, tokens: Any, caches: list[Any]) -> Any:
         # Gemma 3n replaces some weights at each call, by lazy clipped copies. Left in place, those
@@ -108,6 +126,12 @@ def shared_weights(folder: Path, config: Config, backend: Backend) -> Weights:
     key = repr((folder.resolve(), files, config.trust_remote_code, backend.name))
     with _loading:
         return _loaded.get(key) or _loaded.setdefault(key, Weights(folder, config, backend))
+
+
+def _classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    if config["model_type"] in smolvlm.MODEL_TYPES:
+        return smolvlm.Model, smolvlm.ModelArgs
+    return utils._get_classes(config)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,28 @@
+"""Which models see. A family's code is imported only at the first image."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from kvmem_core.vision.family import Family
+
+# The module and the class for each `model_type`.
+_FAMILIES = {
+    "idefics3": ("smolvlm", "SmolVLM"),
+    "smolvlm": ("smolvlm", "SmolVLM"),
+}
+
+
+def has_tower(config: dict[str, Any]) -> bool:
+    """Whether a model was made to see, whether or not kvmem can run its tower."""
+    return bool(config.get("vision_config"))
+
+
+def is_supported(config: dict[str, Any]) -> bool:
+    return has_tower(config) and config.get("model_type") in _FAMILIES
+
+
+def load_family(folder: Path, config: dict[str, Any]) -> Family:
+    module, name = _FAMILIES[config["model_type"]]
+    family = getattr(importlib.import_module(f"kvmem_core.vision.{module}"), name)
+    return family(folder, config)

@@ -1,0 +1,95 @@
+"""SmolVLM 1 and 2, and Idefics3: square tiles and an overview, each of a fixed number of tokens."""
+
+import math
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+import numpy as np
+import transformers
+from PIL.Image import Image
+
+from kvmem_core.backends.interface import Array, Backend
+from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower
+from kvmem_core.vision.layers import Device, evaluated
+from kvmem_core.vision.siglip import Siglip, flat_patch_weight
+
+_AROUND = "<fake_token_around_image>"
+_PATCHES = "vision_model.embeddings.patch_embedding.weight"
+
+
+class SmolVLM(Family):
+    marker = "<image>"
+    token = "<image>"
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        super().__init__(folder, config)
+        self._settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
+        self.input_id = self._settings.image_token_id
+        # SmolVLM 2's processor differs only in taking videos.
+        self._processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+        vision = self._settings.vision_config
+        self._side = vision.image_size // vision.patch_size // self._settings.scale_factor
+
+    def process(self, image: Image, max_tokens: int) -> Processed:
+        tile = self._processor.max_image_size["longest_edge"]
+        made = self._processor(
+            [[image]],
+            size={"longest_edge": tile * self._tiles_along(image, tile, max_tokens)},
+            input_data_format="channels_first",  # it would guess wrongly for a tiny image
+            return_row_col_info=True,
+        )
+        text = ""
+        for row in range(1, made["rows"][0][0] + 1):
+            for column in range(1, made["cols"][0][0] + 1):
+                text += f"{_AROUND}<row_{row}_col_{column}>{self.token}"
+            text += "\n"
+        if text:
+            text += "\n"
+        text += f"{_AROUND}<global-img>{self.token}{_AROUND}"
+        tiles = np.asarray(made["pixel_values"][0], np.float32)
+        return Processed(text, [Tile(pixels, (self._side, self._side)) for pixels in tiles])
+
+    def load_tower(self, weights: dict[str, Array], backend: Backend) -> Tower:
+        named = {name.removeprefix("model."): array for name, array in weights.items()}
+        own = {n: a for n, a in named.items() if n.startswith(("vision_model.", "connector."))}
+        own[_PATCHES] = flat_patch_weight(own[_PATCHES])
+        device = Device(backend)
+        module = _Module(self._settings)
+        device.load(module, own, self.config.get("quantization"))
+        return _Tower(module, device, self._settings.scale_factor)
+
+    def _tiles_along(self, image: Image, tile: int, max_tokens: int) -> int:
+        """Count the tiles along the longer edge. More than the image fills would add no detail."""
+        longer = max(image.size)
+        most = min(math.ceil(longer / tile), self._processor.size["longest_edge"] // tile)
+        for along in range(most, 1, -1):
+            across = math.ceil(along * min(image.size) / longer)
+            if (along * across + 1) * self._side**2 <= max_tokens:
+                return along
+        return 1
+
+
+class _Module(nn.Module):
+    def __init__(self, settings: Any) -> None:
+        super().__init__()
+        self.vision_model = Siglip(settings.vision_config)
+        folded = settings.vision_config.hidden_size * settings.scale_factor**2
+        projection = nn.Linear(folded, settings.text_config.hidden_size, bias=False)
+        self.connector = {"modality_projection": {"proj": projection}}
+
+
+class _Tower(Tower):
+    def __init__(self, module: _Module, device: Device, fold: int) -> None:
+        self._module = module
+        self._device = device
+        self._fold = fold
+
+    def run(self, tile: Tile) -> Generator[None, None, Features]:
+        x = yield from self._module.vision_model.run(tile.pixels, self._device)
+        rows, columns = tile.grid
+        # Each token is a square of patches.
+        x = x.reshape(rows, self._fold, columns, -1).transpose(0, 2, 1, 3)
+        project = self._module.connector["modality_projection"]["proj"]
+        return Features(evaluated(project(x.reshape(rows * columns, -1))))
