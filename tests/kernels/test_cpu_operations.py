@@ -176,3 +176,13 @@ def test_rope(traditional, shape, dims, offset):
             got = elementwise.rope(array, dims, offset=offset, **options)
             assert type(got) is type(array)
             np.testing.assert_allclose(np.asarray(got), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("dim", [5, 72, 9000])
+def test_layer_norm(dim):
+    x = normal(3, 7, dim) + 30  # far from zero, where a variance of one pass would cancel
+    for weight, bias in [(normal(dim), normal(1, dim)[0].astype(mx.bfloat16)), (None, None)]:
+        expected = mx.fast.layer_norm(x, weight, bias, 1e-6)
+        np.testing.assert_allclose(
+            elementwise.layer_norm(x, weight, bias, 1e-6), expected, atol=3e-4
+        )

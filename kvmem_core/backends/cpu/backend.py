@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numba
+import numpy as np
 
 from kvmem_core.backends.cpu import target
 from kvmem_core.backends.cpu.group import CpuKernels
 from kvmem_core.backends.cpu.layers import accelerate
 from kvmem_core.backends.cpu.replay.replayer import TapeReplayer
 from kvmem_core.backends.cpu.states import CpuStates
-from kvmem_core.backends.interface import Backend, Switch
+from kvmem_core.backends.interface import Array, Backend, Span, Switch
 from kvmem_core.backends.shared.weights import left_to_mlx
-from kvmem_core.cache.spec import Field, GroupSpec
+from kvmem_core.cache.spec import PAGE, Field, GroupSpec
 
 
 class CpuBackend(Backend):
@@ -32,6 +33,18 @@ class CpuBackend(Backend):
 
     def adopt(self, module: Any) -> Switch:
         return accelerate(module)
+
+    def adopt_tower(self, module: Any) -> None:
+        accelerate(module).shortcuts = True
+
+    def attend_all(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
+        tokens, kv_heads, dim = keys.shape
+        kernels = CpuKernels(GroupSpec(1, kv_heads, dim, dim, "float32", 16))
+        kernels.exact.resize(-(-tokens // PAGE))
+        slots = ~np.arange(kernels.exact.capacity, dtype=np.int32)
+        step = kernels.begin([Span(0, tokens, slots, both_ways=True)])
+        step.append(0, keys, values)
+        return step.attend(0, queries, scale)
 
     def has_shortcuts(self, mixed: bool) -> bool:
         return mixed

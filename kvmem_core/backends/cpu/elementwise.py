@@ -66,6 +66,48 @@ def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
 
 
 @Kernel
+def _layer_norm(
+    index: int, thread: int, x: int, rows: int, block: int, dim: int, weight: int, bias: int,
+    eps: int, out: int,
+) -> None:  # fmt: skip
+    for row in range(index * block, min(rows, (index + 1) * block)):
+        source = x + 4 * row * dim
+        to = out + 4 * row * dim
+        sums = splat(0.0)
+        for i in range(0, dim, LANES):
+            sums = sums + read(source, i, dim, FLOAT32)
+        mean = splat(total(sums) / dim)
+        for i in range(0, dim, LANES):
+            write(to, i, dim, FLOAT32, read(source, i, dim, FLOAT32) - mean)
+        squares = splat(0.0)
+        for i in range(0, dim, LANES):
+            value = read(to, i, dim, FLOAT32)
+            squares = fma(value, value, squares)
+        scale = splat(1 / math.sqrt(total(squares) / dim + real(eps)))
+        for i in range(0, dim, LANES):
+            value = read(to, i, dim, FLOAT32) * scale
+            if weight:
+                value = value * read(weight, i, dim, FLOAT32)
+            if bias:
+                value = value + read(bias, i, dim, FLOAT32)
+            write(to, i, dim, FLOAT32, value)
+
+
+def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
+    source = to_floats(x)
+    dim = source.shape[-1]
+    if any(each is not None and each.shape != (dim,) for each in (weight, bias)):
+        raise ValueError(f"a norm's weight or bias does not fit {dim} channels")
+    factors = [0 if each is None else to_floats(each) for each in (weight, bias)]
+    out = blank(source.shape, x)
+    rows = source.size // dim
+    block = _BLOCK // dim + 1
+    work = source, rows, block, dim, *factors, float(eps), out
+    launch(_layer_norm, -(-rows // block), 24 * source.size, *work)
+    return like(out, x)
+
+
+@Kernel
 def _gate(
     index: int, thread: int, x: int, size: int, linear: int, cubic: int, bare: int, factor: int,
     out: int,

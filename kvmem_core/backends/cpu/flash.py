@@ -54,6 +54,7 @@ class Task(NamedTuple):
     token: int  # the first one's row in the pass
     tokens: int
     position: int  # the first token's, counted from the start of the page table
+    reach: int  # every token sees at least up to here; 0 in causal attention
     head: int
     first_page: int
     end_page: int
@@ -123,8 +124,10 @@ def attend(
     for number in range(task.first_page, task.end_page):
         page = get_int(table, number)
         offset = task.position - number * PAGE  # of the first token, from this page's start
-        low, high = max(0, -offset), min(task.tokens, PAGE + window - 1 - offset)
-        filled = min(PAGE, offset + task.tokens)  # anything may lie past the last token
+        reach = task.reach - number * PAGE
+        low = 0 if reach > 0 else max(0, -offset)
+        high = min(task.tokens, PAGE + window - 1 - offset)
+        filled = min(PAGE, max(offset + task.tokens, reach))  # anything may lie past the last token
         rows = (high - low) * sharing
         q, partial = scaled + 4 * low * sharing * s.width, partials + low * sharing * stride
         keys, values = exact_fields(s, page, layer, task.head)
@@ -151,12 +154,12 @@ def attend(
             panel = by_channel, ROW, s.key_dim, 0, 0, 0, by_channel, 0
             call(s.multiply, q, 4 * s.width, rows, scores, ROW, 0, *panel)
 
-        if offset + 1 >= PAGE and offset + high <= window:  # every query sees the whole page
+        if max(offset + 1, reach) >= PAGE and offset + high <= window:  # all see the whole page
             _soften(s, scores, partial, rows, np.int64(0), full)
         else:
             for token in range(low, high):
                 row, end = (token - low) * sharing, offset + token + 1
-                first, end = max(0, end - window), min(PAGE, end)
+                first, end = max(0, end - window), min(PAGE, max(end, reach))
                 _soften(s, scores + row * ROW, partial + row * stride, sharing, first, end)
 
         if s.latent:

@@ -113,7 +113,9 @@ _HOSTED: dict[str, Function] = {
     "take_along_axis": lambda x, picks, axis: np.take_along_axis(x, np.asarray(picks), axis),
     "unflatten": _unflatten,
 }
-_FAST = _StandIn(mx.fast, rms_norm=elementwise.rms_norm, rope=elementwise.rope)
+_FAST = _StandIn(
+    mx.fast, layer_norm=elementwise.layer_norm, rms_norm=elementwise.rms_norm, rope=elementwise.rope
+)
 _REPLACEMENTS = {
     id(mx): _StandIn(
         mx, fast=_FAST, split=_split, **{n: _on_host(f, getattr(mx, n)) for n, f in _HOSTED.items()}

@@ -158,6 +158,7 @@ class _Pass(_Launches):
         super().__init__(kernels, sum(span.count for span in spans))
         spec = kernels.spec
         self._plans: dict[int, _Plan] = {}
+        self._both_ways = [span.both_ways for span in spans]
         slots = np.concatenate([span.slots for span in spans])
         is_packed = slots >= 0
         self._table = np.empty(len(slots), np.int64)
@@ -212,15 +213,17 @@ class _Pass(_Launches):
         tasks: list[flash.Task] = []
         merges = []
         token = partial = cost = most = 0
-        for span, oldest in zip(self._spans, self._firsts, strict=True):
+        for span, oldest, both_ways in zip(self._spans, self._firsts, self._both_ways, strict=True):
+            reach = span.stop if both_ways else 0
             blocks = _divide(span, -(-len(span) // max(1, BLOCK_ROWS // sharing)))
             wanted = -(-SPAN_TASKS // (len(blocks) * spec.kv_heads))
             for head in range(spec.kv_heads):
                 for block in blocks:
                     first = max(oldest, spec.first_position(block.start))
-                    context = range(first // PAGE, -(-block.stop // PAGE))
+                    context = range(first // PAGE, -(-max(block.stop, reach) // PAGE))
                     splits = max(1, min(wanted, len(context) // SPLIT_PAGES))
-                    queries = token + block.start - span.start, len(block), block.start, head
+                    row = token + block.start - span.start
+                    queries = row, len(block), block.start, reach, head
                     rows = len(block) * sharing
                     merges.append(len(tasks))
                     for part in _divide(context, splits):

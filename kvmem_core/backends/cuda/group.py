@@ -106,6 +106,7 @@ class _Pass:
         # RoPE leaves a lone chunk's queries and keys with the heads outermost. A lazy array does
         # not tell its layout, so this is a guess, and where it is wrong MLX copies them.
         self._head_tokens = self._rows if len(spans) == 1 and self._rows > 1 else 0
+        self._both_ways = any(span.both_ways for span in spans)  # our kernels are causal
         self._routes: dict[int, _Route] = {}
         # An append waits here for its layer's attention, which can often do it on the way.
         self._held: tuple[int, mx.array, mx.array] | None = None
@@ -120,7 +121,7 @@ class _Pass:
         self, layer: int, queries: mx.array, scale: float, sinks: mx.array | None = None
     ) -> mx.array:
         kernels = self._kernels
-        if not kernels.fused or queries.dtype != self._dtype:
+        if not kernels.fused or queries.dtype != self._dtype or self._both_ways:
             return self._attend_gathered(layer, queries, scale, sinks)
         heads = queries.shape[1]
         route = self._routes.get(heads)

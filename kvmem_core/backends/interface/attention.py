@@ -32,11 +32,15 @@ class Span:
     A packed (quantized) page is listed as its slot, and an exact page as `~slot`, which is
     negative. New tokens always fall in exact pages. Past the last token, such a page may hold
     anything, NaN included.
+
+    With `both_ways`, each new token also sees the later ones, as an image's do in some models.
+    A window still bounds how far it sees back.
     """
 
     start: int
     count: int
     slots: NDArray[np.int32]
+    both_ways: bool = False
 
 
 class Pass(Protocol):
@@ -46,7 +50,7 @@ class Pass(Protocol):
         """Store `[T, kv_heads, dim]` keys and values. A latent group has no values."""
 
     def attend(self, layer: int, queries: Array, scale: float, sinks: Array | None = None) -> Array:
-        """Causal attention, `[T, heads, key_dim]` to `[T, heads, value_dim]`, in their dtype.
+        """Attend, from `[T, heads, key_dim]` to `[T, heads, value_dim]`, in their dtype.
 
         Call it after the layer's `append`. A layer that shares this cache calls it again.
         `sinks` holds each head's attention sink: a logit that joins the softmax and has no value.

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import mlx.core as mx
+
 from kvmem_core.backends import device
 from kvmem_core.backends.interface.attention import Array, GroupKernels
 from kvmem_core.backends.interface.recurrence import States
@@ -18,6 +20,8 @@ from kvmem_core.cache.storage import Allocate, new_rows
 # Runs the model, and returns its logits. It takes the tokens, their positions, and the passes:
 # one `Pass` for each group of layers, followed by a `StatePass` if the model is recurrent.
 Run = Callable[[Array, Any, Sequence[Any]], Array]
+
+_FUSED_WIDTHS = (64, 80, 128)  # of the heads that MLX's fused attention takes on every GPU
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,20 @@ class Backend(abc.ABC):
     def adopt(self, module: Any) -> Switch:
         """Move an mlx-lm module's weight products to this backend, in place."""
         return Switch()
+
+    def adopt_tower(self, module: Any) -> None:
+        """Prepare a vision tower, whose weights are not quantized, to run on this backend."""
+        return None
+
+    def attend_all(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
+        """Attend from each token to all, as a tower does. The arrays are `[tokens, heads, dim]`."""
+        dim = queries.shape[-1]
+        # Without a fused kernel MLX holds every score at once. Zeros change no score.
+        width = next((width for width in _FUSED_WIDTHS if width >= dim), dim)
+        padding = [(0, 0), (0, 0), (0, width - dim)]
+        arrays = [mx.pad(x, padding).swapaxes(0, 1)[None] for x in (queries, keys, values)]
+        output = mx.fast.scaled_dot_product_attention(*arrays, scale=scale)
+        return output[0, ..., :dim].swapaxes(0, 1)
 
     def has_shortcuts(self, mixed: bool) -> bool:
         """Whether to try shortcuts on a route. A `mixed` one has decodes and chunks in a pass."""

@@ -105,7 +105,9 @@ class _Pass:
         kernels, long = self._kernels, []
         batches: dict[Method, list[SpanTable]] = collections.defaultdict(list)
         for span, table in enumerate(self._tables):
-            if table.count <= FEW_TOKENS:
+            if table.both_ways:
+                long.append(span)
+            elif table.count <= FEW_TOKENS:
                 batches[kernels.choose(form)].append(table)
             elif table.count <= PAGE and table.count * table.pages <= _BATCHED_TOKEN_PAGES:
                 batches[_chunks].append(table)

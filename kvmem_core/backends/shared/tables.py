@@ -19,6 +19,7 @@ class SpanTable:
         self._spec = spec
         self.slots = span.slots
         self.count = span.count
+        self.both_ways = span.both_ways
         self.row = row  # the index of its first token in the pass
         self.rows = slice(row, row + span.count)
         self.start = span.start - spec.first_page(span.start) * PAGE
@@ -36,10 +37,11 @@ class SpanTable:
     def mask(self) -> mx.array | str | None:
         """The mask for MLX's own attention, over the tokens from `first` to `end`."""
         window = self._spec.window
-        if window and self.end - self.first > window:
-            distance = mx.arange(self.start, self.end)[:, None] - mx.arange(self.first, self.end)
-            return (distance >= 0) & (distance < window)
-        return "causal" if self.count > 1 else None
+        if window and self.start + self.count - self.first > window:
+            queries = mx.arange(self.start, self.start + self.count)
+            distance = queries[:, None] - mx.arange(self.first, self.end)
+            return distance < window if self.both_ways else (distance >= 0) & (distance < window)
+        return "causal" if self.count > 1 and not self.both_ways else None
 
     def attend(
         self, queries: mx.array, dense: list[mx.array], scale: float, sinks: mx.array | None
@@ -67,10 +69,13 @@ class SpanTable:
         pieces = []
         for start in range(self.start, self.end, tokens):
             count = min(tokens, self.end - start)
-            slots = self.slots[self._spec.first_page(start) : -(-(start + count) // PAGE)]
-            piece = SpanTable(self._spec, Span(start, count, slots), self.row + start - self.start)
+            end = self.end if self.both_ways else start + count
+            slots = self.slots[self._spec.first_page(start) : -(-end // PAGE)]
+            span = Span(start, count, slots, self.both_ways)
+            piece = SpanTable(self._spec, span, self.row + start - self.start)
+            piece.end = piece.start + end - start
             first = self._spec.first_position(start)
-            pieces.append((piece, slice(first - self.first, start + count - self.first)))
+            pieces.append((piece, slice(first - self.first, end - self.first)))
         return pieces
 
     def places(self) -> NDArray[np.int32]:
