@@ -9,9 +9,8 @@ from typing import Any
 import xxhash
 
 from kvmem_core.cache.keys import Chain, Entries, Fences, Tokens, common_length, root_id
+from kvmem_core.cache.messages import Messages, stable_messages, text_of
 from kvmem_core.cache.naming import Name
-
-Messages = list[dict[str, Any]]
 
 _LABEL_CHARS = 80
 
@@ -54,17 +53,8 @@ class Branch:
         """The opening words of the first message, for an agent whose id says nothing."""
         if not self.name.is_default:
             return ""
-        opening = str(self.messages[0].get("content") or "")[: 4 * _LABEL_CHARS]
+        opening = text_of(self.messages[0])[: 4 * _LABEL_CHARS]
         return " ".join(opening.split())[:_LABEL_CHARS]
-
-
-def stable_messages(messages: Messages, rendering: Mapping[str, Any]) -> Messages:
-    """Return the messages without their volatile text, which later prompts will not repeat."""
-    stable = list(messages)
-    for index, start, end in reversed(rendering.get("moved", ())):
-        text = stable[index]["content"]
-        stable[index] = stable[index] | {"content": text[:start] + text[end:]}
-    return stable
 
 
 def message_digests(
@@ -78,7 +68,7 @@ def message_digests(
     count = 1
     digest = xxhash.xxh3_64_intdigest(f"{tag} {name.digest}".encode())
     for message in stable_messages(messages, rendering):
-        text = f"{message['role']}\0{message.get('content') or ''}"
+        text = f"{message['role']}\0{text_of(message)}"
         # SQLite's integers are signed.
         digest = xxhash.xxh3_64_intdigest(text.encode(errors="replace"), digest) >> 1
         digests.append(digest)

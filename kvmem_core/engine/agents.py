@@ -1,9 +1,9 @@
 """`engine.agents`: seeing, moving and erasing agents, in memory and on disk together."""
 
 import builtins
+import dataclasses
 import functools
 import os
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.naming import Name, scoped_agent
+from kvmem_core.chat.prompt.volatile import arguments_for
 from kvmem_core.engine import saving
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import CapacityError, StorageError, UnknownAgentError
@@ -46,10 +47,14 @@ class Agents:
 
     def find(self, id: str | None = None, *, namespace: str | None) -> builtins.list[AgentInfo]:
         """List agents without waiting for the model's step. None matches every id or namespace."""
-        keeper = self._worker.open_core().tiers.keeper
+        core = self._worker.open_core()
+        keeper = core.tiers.keeper
         found, erased = self._worker.offload(lambda: keeper.list_agents(namespace, id))
         if erased:
             self._worker.call(lambda _: keeper.forget_erased(erased))
+        for index, info in enumerate(found if core.advisor.advice else ()):
+            if advice := core.advisor.advice.get(Name(info.namespace, info.id)):
+                found[index] = dataclasses.replace(info, advice=advice)
         return found
 
     def save(self, id: str | None, *, namespace: str | None = None) -> None:
@@ -62,7 +67,7 @@ class Agents:
         worker = self._worker
 
         def forget(core: "Core") -> bool:
-            core.idle.cancel(name)
+            core.forget(name)
             return core.tiers.keeper.begin_erasing(name)
 
         def erase() -> bool:
@@ -173,13 +178,7 @@ class Agents:
 
 def _options_of(branch: Branch) -> dict[str, Any]:
     """Return the request options that render a stored conversation as its next turn will."""
-    options = dict(branch.rendering)
-    options.pop("today", None)
-    moved = [
-        branch.messages[at]["content"][start:end] for at, start, end in options.pop("moved", ())
-    ]
-    if moved:  # a clock that is stale by now would not be found again
-        options.setdefault("volatile", "|".join(map(re.escape, moved)))
+    options = arguments_for(branch.messages, branch.rendering)
     agent = branch.name.agent
     if scoped_agent(agent, options.get("user"), options.get("cache_salt")) != agent:
         options |= {"user": None, "cache_salt": None}  # it was forked under a plain id

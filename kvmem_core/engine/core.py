@@ -4,8 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from kvmem_core.cache.messages import Messages
+from kvmem_core.cache.naming import Name
 from kvmem_core.cache.spec import PAGE
 from kvmem_core.config import Config
+from kvmem_core.engine.advice import Advisor
+from kvmem_core.engine.foresight.foresight import Foresight
 from kvmem_core.engine.idle import IdlePrefills
 from kvmem_core.engine.prepare import Preparer
 from kvmem_core.engine.progress import Progress
@@ -51,7 +55,9 @@ class Core:
         if backend.chunk_beside_decodes and not config.prefill_chunk:
             self.scheduler.chunk_beside_decodes = min(chunk, backend.chunk_beside_decodes)
         self.idle = IdlePrefills(self.scheduler, offload)
-        self.scheduler.on_finish = self.idle.turn_finished
+        self._foresight = Foresight(self.preparer)
+        self.advisor = Advisor()
+        self.scheduler.on_finish = self._turn_finished
         # Each is called after every forward pass, with its plan and the time when it began.
         self.observers: list[Callable[[Plan, float], None]] = []
         self._progress = Progress(config.progress)
@@ -61,6 +67,12 @@ class Core:
     def add(self, request: Request) -> None:
         self.idle.turn_arrived(request)
         self.scheduler.add(request)
+
+    def forget(self, name: Name) -> None:
+        """Drop what was learnt or guessed from an agent's calls, since it holds their text."""
+        self.idle.cancel(name)
+        self._foresight.forget(name)
+        self.advisor.forget(name)
 
     def step(self) -> bool:
         """Plan a step, run it, and commit it. Returns whether anything happened."""
@@ -84,6 +96,15 @@ class Core:
                 pool.storage.resize(0)
         self.model.close()
         del self.runner, self.model
+
+    def _turn_finished(self, request: Request, messages: Messages) -> None:
+        turn = request.turn
+        if not request.transcript or turn.agent.erased or turn.discarded:
+            return
+        self.idle.turn_finished(request)
+        self.advisor.turn_finished(turn)
+        if self.config.prefetch and len(messages) > 1:
+            self.idle.expect(self._foresight.turn_finished(request, messages))
 
     def _run(self, plan: Plan) -> None:
         started = time.perf_counter()

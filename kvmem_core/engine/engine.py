@@ -154,6 +154,8 @@ class Engine:
             running=len(statuses) - waiting,
             waiting=waiting,
             pending_uploads=uploads,
+            guessed_tokens=core.tiers.guesses.guessed_tokens,
+            used_guessed_tokens=core.tiers.guesses.used_tokens,
         )
 
     def flush(self) -> None:

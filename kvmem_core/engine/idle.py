@@ -1,9 +1,11 @@
 """Prefilling the prompts that agents are expected to send, while no caller waits.
 
 A `Guess` is rendered off the worker, and only when its time comes: most are overtaken by the real
-prompt first. It then runs as a request of the lowest priority. There is one kind of guess so far,
-the history of a finished turn, since many templates show a past reply otherwise than the model
-wrote it.
+prompt first. It then runs as a request of the lowest priority. There are two kinds:
+
+- The history of a finished turn, since many templates show a past reply otherwise than the model
+  wrote it. It replaces the turn's branch, so a flush waits for it.
+- A provisional guess, from `foresight`. It replaces nothing, and nothing waits for it.
 """
 
 import functools
@@ -22,7 +24,7 @@ from kvmem_core.tiers.turn import Turn
 
 log = logging.getLogger("kvmem")
 
-_MAX_GUESSES = 64
+_MAX_GUESSES = 128
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Guess:
     name: Name
     stem: Tokens  # a real prompt that starts with these tokens overtakes the guess
     render: Callable[[], Request | None]  # runs off the worker. None means nothing to do.
+    provisional: bool = False
     urgent: bool = False  # a flush waits for it
     request: Request | None = None  # once it has been rendered
 
@@ -62,7 +65,7 @@ class IdlePrefills:
         """Expect the history of a turn that has been committed, and still has its memory."""
         turn = request.turn
         transcript = request.transcript
-        if not transcript or turn.agent.erased or turn.discarded:
+        if not transcript:
             return
         sequence = turn.sequence
         finished_at = time.monotonic()
@@ -101,11 +104,12 @@ class IdlePrefills:
 
         A save that follows thus stores what memory would have held after a pause.
         """
-        for guess in self.guesses:
+        histories = {guess for guess in self.guesses if not guess.provisional}
+        for guess in histories:
             guess.urgent = True
             if guess.request:
                 self._scheduler.promote(guess.request)
-        self._drains.append(_Drain(set(self.guesses), set(self._scheduler.ending), then))
+        self._drains.append(_Drain(histories, set(self._scheduler.ending), then))
         self.tick()
 
     def tick(self) -> float | None:
@@ -114,7 +118,7 @@ class IdlePrefills:
         unrendered = [guess for guess in self.guesses if not guess.request]
         if self._rendering or not unrendered:
             return None
-        guess = unrendered[0]  # a drain makes the oldest ones urgent
+        guess = min(unrendered, key=lambda guess: (not guess.urgent, guess.provisional))
         if not guess.urgent:
             if self._scheduler.requests:
                 return None

@@ -1,6 +1,7 @@
 """Turning a call's messages and options into a request, on the caller's thread."""
 
 import bisect
+import dataclasses
 import functools
 import json
 import time
@@ -13,10 +14,11 @@ from kvmem_core.cache.sequence import peak_bytes
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.chat.format import ChatFormat
 from kvmem_core.chat.prompt.prompt import ChatPrompt
+from kvmem_core.chat.prompt.volatile import arguments_for
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.gil import sharing_the_gil
-from kvmem_core.engine.request import Request
+from kvmem_core.engine.request import Priority, Request
 from kvmem_core.engine.transcript import Transcript
 from kvmem_core.errors import ContextLengthError, InvalidRequestError, PromptOverBudgetError
 from kvmem_core.model.model import Model
@@ -90,6 +92,31 @@ class Preparer:
             request.generation = self._generation(prompt, options)
             request.transcript = Transcript(self.chat, prompt, request.generation.parser)
         return request
+
+    @sharing_the_gil()
+    def guess(
+        self, name: Name, messages: Messages, rendering: dict[str, Any], role: str, at: float
+    ) -> Request:
+        """Render how a prompt will start that adds a message of `role` to a finished turn."""
+        options = self._options(arguments_for(messages, rendering))
+        following = {"role": role, "content": "a"}
+        prompt = self.chat.prompt([*messages, following], options, self.context_length)
+        start = dataclasses.replace(prompt, tokens=prompt.tokens[: prompt.input_start])
+        self._check_fit(len(start.tokens), prime=False)
+        # The client may send the reply back in other words, and keep all that came before it.
+        before_reply = () if self._rewinds else (prompt.last_reply_start,)
+        turn = Turn(
+            name=name,
+            prompt=start,
+            messages=prompt.messages[:-1],
+            rendering=_rendering(prompt, options),
+            checkpoints=before_reply,
+            fences=_fences(prompt, options),
+            background=True,
+            provisional=True,
+            created=at,
+        )
+        return Request(turn, stem=len(start.tokens), priority=Priority.IDLE)
 
     def _options(self, arguments: Mapping[str, Any]) -> Options:
         options = Options.parse(arguments, self._sampling_defaults)

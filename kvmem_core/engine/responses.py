@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kvmem_core.cache.branch import Messages
+from kvmem_core.cache.messages import Messages
 from kvmem_core.cache.naming import Name
 from kvmem_core.chat.prompt.messages import as_text, clean_messages
 from kvmem_core.engine import saving
@@ -53,7 +53,7 @@ class StoredResponses:
             return _questions(other)[: len(questions) or None] == questions
 
         def forget(core: "Core") -> None:
-            core.idle.cancel(name)
+            core.forget(name)
             for request in core.scheduler.requests:
                 if request.name == name and holds_them(request.turn.messages):
                     core.tiers.discard(request.turn)

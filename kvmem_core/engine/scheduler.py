@@ -12,8 +12,9 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from kvmem_core.cache.messages import Messages
 from kvmem_core.cache.pages import Seal
 from kvmem_core.cache.pool import Demand
 from kvmem_core.cache.spec import PAGE
@@ -60,7 +61,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first, including those that are loading
         self.ending: list[Request] = []
         # Called for each request that ran to its end, after its commit and before its release.
-        self.on_finish: Callable[[Request], None] = lambda request: None
+        self.on_finish: Callable[[Request, Messages], None] = lambda request, messages: None
 
     @property
     def requests(self) -> list[Request]:
@@ -283,7 +284,7 @@ class Scheduler:
         else:
             self._complete(request)
 
-    def _store(self, request: Request, messages: list[dict[str, Any]] | None = None) -> None:
+    def _store(self, request: Request, messages: Messages | None = None) -> None:
         # A preempted request may have no stem yet. It replaces that branch itself when it ends.
         stem = len(request.prompt.tokens) if request.stem is None else request.stem
         self._tiers.commit(request.turn, stem, messages)
@@ -304,7 +305,7 @@ class Scheduler:
         if request.priority is Priority.CALL and turn.cache:
             log.info("agent %r: %s", request.name.agent, turn.cache.reason)
         self._store(request, messages)
-        self.on_finish(request)
+        self.on_finish(request, messages)
         self._release(request)
         request.emit(last)
 

@@ -21,6 +21,7 @@ class ResidentBranch:
     branch: Branch
     needs: Entries  # the pages of its next turn, without those of its older checkpoints
     pages: dict[bytes, Page] = field(default_factory=dict)
+    superseded: bool = False  # its conversation went on with an edited history
 
     @property
     def id(self) -> str:

@@ -3,24 +3,24 @@
 import dataclasses
 import math
 import time
-from typing import Any
 
 from kvmem_core.cache.branch import Branch, continued
 from kvmem_core.cache.keys import common_length
+from kvmem_core.cache.messages import Messages
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.tiers.agent import ResidentBranch
 from kvmem_core.tiers.turn import Turn
 
 
 def branch_of(
-    turn: Turn, stem: int, messages: list[dict[str, Any]], spec: CacheSpec, tag: str
+    turn: Turn, stem: int, messages: Messages, guesses: list[Branch], spec: CacheSpec, tag: str
 ) -> tuple[ResidentBranch, list[Branch]]:
     """Return the turn's branch, and those that it replaces."""
     agent = turn.agent
     tokens = turn.chain.tokens[: turn.sequence.length].copy()
     near = agent.near(turn.lookup.digests)
     replaced = continued(near, tokens)
-    checkpoints = _checkpoints(turn, near)
+    checkpoints = _checkpoints(turn, near + guesses)
     entries = needs = turn.chain.entries(spec, len(tokens))
     for position in checkpoints:
         entries = entries | turn.chain.entries(spec, position)

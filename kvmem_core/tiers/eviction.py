@@ -57,7 +57,9 @@ class Evictor:
         patient = prefetched and not stalled and saver.busy
         spare = {prefetched.id, *saver.failed} if prefetched else ()
         while not pages.provide(demand, tolerated_waste=pages.budget // 8):
-            if victim := self.victim(spare, dirty=drop_dirty):
+            if self._residents.guesses:
+                self._residents.guesses.evict_oldest()
+            elif victim := self.victim(spare, dirty=drop_dirty):
                 self._evict(victim)
             elif not patient and pages.provide(demand):
                 break
@@ -70,10 +72,28 @@ class Evictor:
                 return "full"
         return "ready"
 
+    def make_room_for_guess(self, demand: Demand) -> Room:
+        """A guess takes only free memory, and that of branches whose conversation has moved on."""
+        while not self._pages.provide(demand):
+            superseded = [
+                resident
+                for resident in self._residents.hot.values()
+                if resident.superseded and not resident.agent.pinned
+            ]
+            if not superseded:
+                return "full"
+            if self._saver.is_dirty(superseded[0]):
+                self._saver.hurry()
+                return "wait"
+            self._residents.evict(superseded[0])
+        return "ready"
+
     def keep_within_budget(self) -> None:
         """Give memory back once the budget has shrunk, as when another engine opens."""
         pages = self._pages
         if pages.allocated > pages.budget:
+            while pages.used > pages.budget and self._residents.guesses:
+                self._residents.guesses.evict_oldest()
             while pages.used > pages.budget and (victim := self.victim()):
                 self._evict(victim)
             if pages.used <= pages.budget:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from kvmem_core.cache.branch import Branch, stable_messages
+from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import common_length
+from kvmem_core.cache.messages import stable_messages
 from kvmem_core.cache.prefix import Hit
 from kvmem_core.cache.spec import PAGE, CacheSpec
 from kvmem_core.remote.download import Fetch

@@ -6,7 +6,8 @@ Call its methods on the worker, but for those that say otherwise.
 import contextlib
 from collections.abc import Callable
 
-from kvmem_core.cache.branch import Branch, Messages
+from kvmem_core.cache.branch import Branch
+from kvmem_core.cache.messages import Messages
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.pages import Pages
 from kvmem_core.errors import StorageError
@@ -117,6 +118,7 @@ class Keeper:
             self._residents.merge(name, found)
 
     def evict(self, name: Name) -> None:
+        self._residents.guesses.forget(name)
         for resident in self._residents.of(name):
             if not self._saver.is_dirty(resident):
                 self._residents.evict(resident)
@@ -142,6 +144,7 @@ class Keeper:
         """Forget some of an agent's branches, saved or not."""
         doomed = [r for r in self._residents.of(name) if matches(r.branch.messages)]
         ids = [resident.id for resident in doomed]
+        self._residents.guesses.forget(name)
         self._saver.discard(ids)
         self._ledger.forget(name, ids)
         self._order.loaded()  # it holds the last turn, with its text

@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import Entries
+from kvmem_core.cache.messages import options_of
 from kvmem_core.cache.naming import Name, text_hash
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
 from kvmem_core.store.store import Found
 from kvmem_core.tiers.agent import ResidentAgent, ResidentBranch
+from kvmem_core.tiers.guesses import Guesses
 
 MAX_WARM_AGENTS = 256
 MAX_WARM_BRANCHES = 1024
@@ -29,6 +31,7 @@ class Residents:
         # LRU queues by branch id. A hot branch has pages in memory, and a warm one has none.
         self.hot: collections.OrderedDict[str, ResidentBranch] = collections.OrderedDict()
         self._warm: collections.OrderedDict[str, ResidentBranch] = collections.OrderedDict()
+        self.guesses = Guesses(pages)
         self._erased_at: dict[str, float] = {}  # by the digest of a name
 
     def default_salt(self, name: Name) -> str:
@@ -78,6 +81,13 @@ class Residents:
         if reason is not None:
             agent.reason = reason
             self.touch(resident)
+
+    def supersede(self, agent: ResidentAgent, old: Branch | None, new: Branch) -> None:
+        """Note that a conversation has left a branch behind, so that a guess may take its room."""
+        resident = agent.branches.get(old.id) if old else None
+        if resident and resident.branch is old:
+            same_options = options_of(resident.branch.rendering) == options_of(new.rendering)
+            resident.superseded = same_options
 
     def set_pinned(self, name: Name, pinned: bool) -> None:
         if name in self.agents:
@@ -138,6 +148,7 @@ class Residents:
             self._forget(name)
 
     def _forget(self, name: Name) -> None:
+        self.guesses.forget(name)
         if agent := self.agents.pop(name, None):
             agent.erased = True
             agent.latest = None  # or each drop would search for the next

@@ -1,11 +1,12 @@
 """`Tiers`: admit a turn, commit it, release it, and prefetch an agent, within the memory budget."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.keys import Entries
+from kvmem_core.cache.keys import Entries, common_length
+from kvmem_core.cache.messages import find_reply
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Demand, Page
@@ -19,7 +20,7 @@ from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Store
 from kvmem_core.threads import Post
 from kvmem_core.tiers import explain
-from kvmem_core.tiers.agent import ResidentBranch, bytes_of
+from kvmem_core.tiers.agent import bytes_of
 from kvmem_core.tiers.branching import branch_of
 from kvmem_core.tiers.eviction import Evictor, Room
 from kvmem_core.tiers.fetcher import Fetcher
@@ -57,6 +58,7 @@ class Tiers:
         self._chunk = chunk
         self._has_disk = bool(store.path)
         self._residents = residents = Residents(pages, self.tag, config.share_prefixes)
+        self.guesses = residents.guesses
         self._lookups = Lookups(pages, store, residents, post)
         self._loader = Loader(pages, store, residents, post)
         self._saver = Saver(pages, store, residents, model, post)
@@ -86,13 +88,15 @@ class Tiers:
         if self._is_following(turn):
             return "later"
         branches = turn.agent.near(turn.lookup.digests)
-        hit = self._find(turn, branches)
+        hit = self._find(turn, [*branches, *self.guesses.of(turn.name)])
         if (self._fetcher and self._fetcher.delays(turn, branches, hit)) or self._follow(turn, hit):
             return "later"
         return self._start(turn, hit, branches)
 
     def make_room(self, demand: Demand) -> Room:
         """Find the slots by which admitted turns are to grow in a step."""
+        if all(turn.provisional for turn in self._admitted):
+            return self._evictor.make_room_for_guess(demand)
         return self._evictor.make_room(demand)
 
     def commit(self, turn: Turn, stem: int, finished: list[dict[str, Any]] | None = None) -> None:
@@ -108,14 +112,21 @@ class Tiers:
         try:
             turn.sequence.finish()
             messages = finished or turn.messages
-            resident, replaced = branch_of(turn, stem, messages, self.pages.spec, self.tag)
+            guesses = self.guesses.of(turn.name)
+            resident, replaced = branch_of(turn, stem, messages, guesses, self.pages.spec, self.tag)
         except Exception as error:  # noqa: BLE001  such as no memory, and the reply is not at fault
             log.warning("a turn of %r could not be kept: %r", turn.agent.name.agent, error)
             if owed:
                 self.keeper.lose(turn.agent.name, error)
             return
+        if turn.provisional:
+            self.guesses.add(turn, resident.branch)
+            return
         reason = turn.cache.reason if turn.cache and not turn.background else None
         self._residents.commit(resident, replaced, reason)
+        if not turn.background:
+            self.guesses.settle(turn)
+            self._residents.supersede(turn.agent, turn.lookup.origin, resident.branch)
         self.keeper.keep(resident, replaced, turn.lookup.epoch, finished=owed)
         for other in (turn, *self._unadmitted):
             if self._has_disk and other.agent is turn.agent:  # it may be on disk by their turn
@@ -149,7 +160,7 @@ class Tiers:
         size = sum(self.pages.pool_of(key, end).page_bytes for key, end in entries.items())
         if not self._evictor.fits(size, entries, self._leases()):
             return "full"
-        pages = self._acquire(entries, resident)
+        pages = self._acquire(entries, lambda demand: self._evictor.make_room(demand, resident))
         if isinstance(pages, str):
             return pages
         self._residents.load(resident, pages)
@@ -178,6 +189,7 @@ class Tiers:
     def references(self) -> Iterator[Page]:
         """Yield each reference to a page, for `Pages.check`."""
         yield from (*self.pages.loading, *self._saver.writing.values())
+        yield from self.guesses.references()
         for turn in self._admitted:
             yield from turn.sequence.held()
         for agent in self._residents.agents.values():
@@ -225,8 +237,8 @@ class Tiers:
         def available(keys: list[bytes]) -> list[bytes]:
             return [key for key in keys if key in index or key in stored]
 
-        if turn.agent.name.is_default:  # a page cut where the texts part would show that place
-            branches = [branch for branch in branches if explain.is_own(turn, branch)]
+        # A page that is cut where two texts part would show that place.
+        branches = [branch for branch in branches if explain.may_compare(turn, branch)]
         spec = self.pages.spec
         return longest_prefix(spec, turn.chain, turn.limit, branches, turn.checkpoints, available)
 
@@ -262,7 +274,10 @@ class Tiers:
         # Alone, it may as well try: the estimate is an upper bound.
         if self._admitted and not self._evictor.fits(peak, hit.entries, self._leases()):
             return "no room"
-        pages = self._acquire(hit.entries)
+        room_for = (
+            self._evictor.make_room_for_guess if turn.provisional else self._evictor.make_room
+        )
+        pages = self._acquire(hit.entries, room_for)
         if pages == "full" and not self._admitted:
             raise self.no_room(turn)
         if isinstance(pages, str):
@@ -274,20 +289,34 @@ class Tiers:
         self._admitted.append(turn)
         loading = not all(page.ready for page in pages.values())
         if turn.cache is None:  # else it was preempted, and is back
-            turn.cached_tokens = explain.reported_tokens(turn, branches, hit)
-            turn.cache = explain.cache_info(spec, turn, branches, hit, loading)
-            if not turn.background:
-                self._order.note(turn)
+            self._report(turn, hit, branches, loading)
         return "loading" if loading else "ready"
 
+    def _report(self, turn: Turn, hit: Hit, branches: list[Branch], loading: bool) -> None:
+        """Note what a turn reuses, and why no more."""
+        lookup = turn.lookup
+        followed = (b for b in reversed(branches) if find_reply(b.messages, turn.messages))
+        lookup.origin = next(followed, None)
+        guesses = [
+            guess
+            for guess in self.guesses.of(turn.name)
+            if common_length(guess.tokens, turn.prompt.tokens) == len(guess.tokens) <= hit.position
+        ]
+        lookup.foreseen = bool(guesses)
+        own = [branch for branch in branches if explain.may_compare(turn, branch)]
+        turn.cached_tokens = explain.reported_tokens(turn, own + guesses, hit)
+        turn.cache = explain.cache_info(self.pages.spec, turn, own, hit, loading)
+        if not turn.background:
+            self._order.note(turn)
+
     def _acquire(
-        self, entries: Entries, prefetched: ResidentBranch | None = None
+        self, entries: Entries, make_room: Callable[[Demand], Room]
     ) -> dict[bytes, Page] | Room:
         """Return a reference to each entry's page, some perhaps still loading, or why not."""
         index = self.pages.index
         hot = {key: self.pages.hold(index[key]) for key in entries if key in index}
         cold = {key: end for key, end in entries.items() if key not in hot}
-        room = self._evictor.make_room(self._loader.demand(cold), prefetched)
+        room = make_room(self._loader.demand(cold))
         if room != "ready":
             self.pages.release(hot.values())
             return room

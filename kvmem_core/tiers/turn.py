@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import Chain, Fences
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.sequence import CachedSequence
@@ -27,6 +28,8 @@ class Lookup:
     other_model: bool = False  # the agent's latest turn ran on another model
     loss: str = ""  # why its stored branch cannot be used, if that is known
     load_failure: str = ""  # why some of its pages did not load
+    origin: Branch | None = None  # the turn that it follows, even if its history was edited
+    foreseen: bool = False  # it starts with a whole guess
 
 
 @dataclass(eq=False)
@@ -51,6 +54,7 @@ class Turn:
     fences: Fences = ()
     generates: bool = False
     background: bool = False  # the engine's own prefill, which is no use of the agent
+    provisional: bool = False  # it is a guess, which is kept in memory only and replaces nothing
     created: float = field(default_factory=time.monotonic)
 
     # Only the tiers write the rest.

@@ -6,7 +6,7 @@ import pytest
 
 from kvmem import Engine, InvalidRequestError
 from kvmem_core.chat.prompt.clock import find_clocks
-from kvmem_core.chat.prompt.volatile import POINTER, pattern_for
+from kvmem_core.chat.prompt.volatile import POINTER, arguments_for
 from kvmem_core.options import Options
 from tests.chat.families import (
     FAMILIES,
@@ -132,7 +132,7 @@ def test_a_prime_stores_the_whole_history_without_the_moved_text():
 
 def test_stored_moves_give_a_pattern_that_repeats_them():
     prompt = family("qwen2_5").prompt([system(f"Rules.\n{clock()}"), user("?")])
-    pattern = pattern_for(prompt.messages, prompt.moves)
+    pattern = arguments_for(prompt.messages, {"moved": prompt.moves})["volatile"]
     assert family("qwen2_5").prompt(prompt.messages, volatile=pattern).moves == prompt.moves != []
 
 

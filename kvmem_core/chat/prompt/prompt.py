@@ -45,6 +45,11 @@ class ChatPrompt(Prompt):
         *earlier, last = self.stable_messages
         return self.renderer.shared(self.tokens, earlier, last["role"], self.opening)
 
+    @property
+    def last_reply_start(self) -> int:
+        """How many tokens are shared with any prompt that differs only in its last two messages."""
+        return self.renderer.shared(self.tokens, self.stable_messages[:-2], "assistant")
+
     @lazy
     def input_end(self) -> int:
         """As `end`, for a request that is sent again: its schema line is then still there."""

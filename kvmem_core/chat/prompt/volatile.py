@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import regex
 
 from kvmem_core import limits
+from kvmem_core.cache.messages import options_of
 from kvmem_core.chat.prompt.clock import find_clocks
 from kvmem_core.chat.values import Json
 from kvmem_core.errors import InvalidRequestError
@@ -75,10 +76,13 @@ def moved_text(messages: list[Json], moves: list[Move]) -> str:
     return f"<system_context>\nFor reference: {text}\n</system_context>"
 
 
-def pattern_for(messages: list[Json], moves: list[Move]) -> str | bool:
-    """Return a `volatile` that moves a stored conversation's clocks again, however old they are."""
-    texts = (messages[index]["content"][start:end] for index, start, end in moves)
-    return "|".join(map(re.escape, texts)) or False
+def arguments_for(messages: Any, rendering: Json) -> Json:
+    """Return the request options that render a branch's messages again, however old its clocks."""
+    texts = (messages[at]["content"][start:end] for at, start, end in rendering.get("moved", ()))
+    arguments = options_of(rendering)
+    if pattern := "|".join(map(re.escape, texts)):
+        arguments.setdefault("volatile", pattern)
+    return arguments
 
 
 def _compile(pattern: str) -> Any:

@@ -1,0 +1,62 @@
+"""Comparing conversations by their messages. That never decides what is reused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+_REPLIES_TRIED = 3  # a client may have split a reply, or have added one of its own
+
+
+def text_of(message: Message) -> str:
+    return str(message.get("content") or "")
+
+
+def calls_of(message: Message) -> list[Any]:
+    return [call.get("function") for call in message.get("tool_calls") or ()]
+
+
+def same(a: Message, b: Message) -> bool:
+    return a["role"] == b["role"] and text_of(a) == text_of(b) and calls_of(a) == calls_of(b)
+
+
+def common_messages(a: Messages, b: Messages) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((index for index, (x, y) in pairs if not same(x, y)), min(len(a), len(b)))
+
+
+def reply_indices(messages: Messages) -> list[int]:
+    """Return where the latest few replies stand, latest first."""
+    found = []
+    for index in range(len(messages) - 1, 0, -1):
+        if messages[index]["role"] == "assistant":
+            found.append(index)
+            if len(found) == _REPLIES_TRIED:
+                break
+    return found
+
+
+def find_reply(old: Messages, new: Messages) -> int | None:
+    """Return where `new` has the reply that ended `old`, whatever has changed before it."""
+    if len(old) < 2 or old[-1]["role"] != "assistant":
+        return None
+    # A client may reword the reply, or clear the input before it, but hardly both.
+    for index in reply_indices(new):
+        if same(new[index], old[-1]) or same(new[index - 1], old[-2]):
+            return index
+    return None
+
+
+def stable_messages(messages: Messages, rendering: Mapping[str, Any]) -> Messages:
+    """Return the messages without their volatile text, which later prompts will not repeat."""
+    stable = list(messages)
+    for index, start, end in reversed(rendering.get("moved", ())):
+        text = stable[index]["content"]
+        stable[index] = stable[index] | {"content": text[:start] + text[end:]}
+    return stable
+
+
+def options_of(rendering: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the request options in a branch's `rendering`, without its notes."""
+    return {name: value for name, value in rendering.items() if name not in ("today", "moved")}
