@@ -21,7 +21,9 @@ def test_it_waits_for_a_pause_unless_flushed(tiny, monkeypatch):
         ask(engine, MESSAGES, agent="a", max_tokens=80)
         batches = record_batches(engine)
         for _ in range(5):  # each wakes the worker for a step
-            assert inside(engine, lambda core: len(core.idle.guesses)) == 1
+            assert (
+                inside(engine, lambda core: sum(not g.provisional for g in core.idle.guesses)) == 1
+            )
         assert not batches
         engine.flush()
         assert batches
@@ -47,7 +49,7 @@ def test_it_is_no_use_of_the_agent(tiny, tmp_path, monkeypatch):
     with Engine(tiny(chat_template=THINKING), cache_dir=tmp_path) as engine:
         ask(engine, MESSAGES, agent="earlier", max_tokens=80)
         engine.prime(conversation(text(100, 1), "two"), agent="later")
-        assert inside(engine, lambda core: len(core.idle.guesses)) == 1
+        assert inside(engine, lambda core: sum(not g.provisional for g in core.idle.guesses)) == 1
         engine.flush()
         assert [info.id for info in engine.agents.list()] == ["later", "earlier"]
         next_to_go = inside(engine, lambda core: core.tiers._evictor.victim(dirty=True))

@@ -38,7 +38,7 @@ class Foresight:
         if len(self._records) > _AGENTS:
             self._records.popitem(last=False)
         origin = turn.lookup.origin
-        earlier = origin and Call(origin.stable_messages, options_of(origin.rendering))
+        earlier = Call(origin.stable_messages, options_of(origin.rendering)) if origin else None
         finished = Call(stable_messages(messages, turn.rendering), options_of(turn.rendering))
         record.unlearnt.append((earlier, Call(finished.messages[:-1], finished.options)))
         finished_at = time.monotonic()

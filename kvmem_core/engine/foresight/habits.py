@@ -68,11 +68,12 @@ class Habits:
         head = min(common_messages(old, new), reply)
         changed = [i for i in range(head, reply) if not same(old[i + dropped], new[i])]
         clearing = self._clearing
-        if changed:
+        if changed and new[changed[-1]]["role"] != "system":
             clearing = Clearing.between(old[changed[-1] + dropped], new, changed[-1])
         unedited = old[:head] + old[head + dropped : -1] + new[reply:]
-        explained = clearing and common_messages(clearing.apply(unedited), new) == len(new)
-        self._clearing = clearing if explained and clearing.role != "system" else None
+        self._clearing = None
+        if clearing and common_messages(clearing.apply(unedited), new) == len(new):
+            self._clearing = clearing
         if self._clearing or not changed:
             self._window.learn(new, reply, head, old[head : head + dropped])
 
