@@ -1,9 +1,13 @@
 """`Prompt`: what the cache knows a prompt by, what the model reads, and at which positions."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from kvmem_core.cache.keys import Tokens
+from kvmem_core.cache.spec import PAGE
+
+# The layers in which the tokens of an image also see its later tokens.
+BothWays = Literal["all", "windowed"] | None
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Placeholder:
     positions: int  # how far it moves the position of what follows
     grid: tuple[int, int] = (1, 1)  # its tokens, in rows and columns
     source: Any = field(default=None, compare=False)  # where the tower gets its pixels
+    both_ways: BothWays = None
 
 
 @dataclass
@@ -51,9 +56,23 @@ class Prompt:
         """Return a token's position minus its index."""
         return sum(p.positions - (p.end - p.start) for p in self.placeholders if p.end <= index)
 
-    def run_length(self, start: int, most: int) -> int:
-        """Return how many tokens from `start`, up to `most`, have consecutive positions."""
+    def run_length(self, start: int, wanted: int) -> int:
+        """Return how many tokens to feed from `start` in one chunk, given the length wanted.
+
+        A chunk's positions are consecutive. A placeholder that attends both ways is a chunk of
+        its own, however long it is. That chunk may start inside it, where the rest is cached.
+        """
         for each in self.placeholders:
-            if each.end > start and each.positions != each.end - each.start:
-                return min(most, each.end - start)
-        return most
+            if each.end <= start:
+                continue
+            if each.both_ways:
+                return each.end - start if each.start <= start else min(wanted, each.start - start)
+            if each.positions != each.end - each.start:
+                return min(wanted, each.end - start)
+        return wanted
+
+    def longest_chunk(self, usual: int) -> int:
+        """Return how many tokens' worth of pages a chunk may write, if most write `usual`."""
+        whole = [each for each in self.placeholders if each.both_ways]
+        spans = [-(-each.end // PAGE) - each.start // PAGE for each in whole]
+        return max([usual, *(PAGE * pages for pages in spans)])

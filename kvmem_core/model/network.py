@@ -23,13 +23,14 @@ from kvmem_core.backends.interface import (
 from kvmem_core.backends.shared.pacing import Pacer
 from kvmem_core.backends.shared.states import ArrayStates
 from kvmem_core.cache.keys import Tokens
-from kvmem_core.cache.spec import PAGE
+from kvmem_core.cache.spec import PAGE, GroupSpec
 from kvmem_core.errors import summary
 from kvmem_core.model.images import ImageInput, ImageRows, image_rows
 from kvmem_core.model.layer_map import AttentionLayer, LayerMap, RecurrentLayer
 from kvmem_core.model.recurrent import RaggedCache, Recurrence, StockStates
 from kvmem_core.model.seam import CachesFilled, DenseCache, PagedCache
 from kvmem_core.model.weights import Weights
+from kvmem_core.prompt import BothWays
 
 log = logging.getLogger("kvmem")
 
@@ -60,6 +61,15 @@ class SequenceInput:
     guesses: int = 0  # how many of its last tokens are drafted, and so may be rejected
     shift: int = 0  # each token's position minus its index
     images: Sequence[ImageInput] = ()  # the tiles among its tokens
+
+    @property
+    def both_ways(self) -> BothWays:
+        """The layers in which its tokens all see each other, since they are one image's."""
+        for image in self.images:
+            run = image.placeholder
+            if run.start <= self.start < run.end:
+                return run.both_ways
+        return None
 
 
 @dataclass
@@ -197,9 +207,11 @@ class Network:
         )
 
     def _batches(self, sequences: Sequence[SequenceInput]) -> list[list[SequenceInput]]:
-        """Group the sequences into passes. On a mixed route there is only one."""
+        """Group the sequences into passes. On a mixed route there is usually one."""
 
         def joins(sequence: SequenceInput) -> bool:
+            if sequence.both_ways:  # on a GPU, its pass cannot use our attention kernels
+                return False
             decode = len(sequence.tokens) == 1 and sequence.start > 0
             return self.route.mixed or (self.route.paged_decode and decode)
 
@@ -222,7 +234,7 @@ class Network:
         """Build one pass. `uncommitted` are the recurrent states of a step that still runs."""
         # One for each group of attention layers, and then one for the recurrent layers.
         passes: list[Any] = [
-            kernels.begin([sequence.spans[group] for sequence in sequences])
+            kernels.begin([_span(sequence, group, kernels.spec) for sequence in sequences])
             for group, kernels in enumerate(self.kernels)
         ]
         state_spans = [
@@ -303,6 +315,8 @@ class Network:
                 cache = cache_class(
                     passes[layer.group], spec, layer.layer, offset, pacer, takes_rows, shift
                 )
+                if images:
+                    cache.both_ways = _sees_ahead(images[0].image.placeholder.both_ways, spec)
                 if self._ends_uncached and rows == []:
                     unfilled.add(cache)
                     cache.unfilled = unfilled
@@ -316,6 +330,15 @@ class Network:
         if recurrence and recurrence.unclaimed:
             raise TypeError("the model updates a recurrent state by code of its own")
         return logits.reshape(-1, logits.shape[-1])
+
+
+def _span(sequence: SequenceInput, group: int, spec: GroupSpec) -> Span:
+    span = sequence.spans[group]
+    return replace(span, both_ways=True) if _sees_ahead(sequence.both_ways, spec) else span
+
+
+def _sees_ahead(layers: BothWays, spec: GroupSpec) -> bool:
+    return layers == "all" or (layers == "windowed" and spec.window is not None)
 
 
 def _positions_and_rows(sequences: Sequence[SequenceInput]) -> tuple[np.ndarray, list[int]]:

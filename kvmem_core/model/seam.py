@@ -91,6 +91,7 @@ class PagedCache:
     takes_rows: bool  # the kernels take a decode's arrays in the model's own shape
     shift: int = 0  # `offset` minus the tokens that the sequence has cached
     unfilled: "set[PagedCache] | None" = None  # the pass ends early once this is empty
+    both_ways: bool = False  # the new tokens see each other. Only a dense cache reads this.
 
     def reached(self, result: Array) -> None:
         """Note that this layer's attention is built."""
@@ -132,6 +133,9 @@ class DenseCache(PagedCache):
         cached = self.offset - self.shift
         past = cached - self.spec.first_position(cached)
         window = window_size or self.spec.window
+        if self.both_ways:
+            distance = mx.arange(past, past + length)[:, None] - mx.arange(past + length)
+            return distance < window if window else None
         if window and past + length > window:
             return base.create_causal_mask(length, past, window)
         if length == 1:

@@ -22,7 +22,7 @@ from kvmem_core.errors import UnsupportedModelError
 from kvmem_core.model import recurrent, rope, seam, smolvlm
 from kvmem_core.model.files import WEIGHTS_PATTERN, weight_files
 from kvmem_core.model.fingerprint import stamps
-from kvmem_core.model.images import ImageRows, SeeingEmbedding
+from kvmem_core.model.images import ImageRows, showing
 from kvmem_core.model.layer_map import dtype_name
 
 _loaded: weakref.WeakValueDictionary[str, "Weights"] = weakref.WeakValueDictionary()
@@ -87,20 +87,9 @@ class Weights:
             recurrent.forget_read()
             # A pass that needs no logits keeps one row, since kernels take no empty array.
             vars(self._trunk)["rows"] = None if rows is None else np.array(rows or [0], np.int32)
-            with self._showing(images) if images else contextlib.nullcontext():
+            with showing(self._trunk, images) if images else contextlib.nullcontext():
                 logits = self._run(tokens, caches)
             return self._trunk.pick(logits)  # in case the trunk returned more than hidden states
-
-    @contextlib.contextmanager
-    def _showing(self, images: Sequence[ImageRows]) -> Iterator[None]:
-        embedding = self._trunk.embed_tokens
-        if not isinstance(embedding, SeeingEmbedding):
-            mix_in(embedding, SeeingEmbedding)
-        vars(embedding)["images"] = images
-        try:
-            yield
-        finally:
-            vars(embedding)["images"] = ()
 
     def _run(self, tokens: Any, caches: list[Any]) -> Any:
         # Gemma 3n replaces some weights at each call, by lazy clipped copies. Left in place, those
@@ -131,6 +120,10 @@ def shared_weights(folder: Path, config: Config, backend: Backend) -> Weights:
 def _classes(config: dict[str, Any]) -> tuple[Any, Any]:
     if config["model_type"] in smolvlm.MODEL_TYPES:
         return smolvlm.Model, smolvlm.ModelArgs
+    if config["model_type"].startswith("qwen3_vl") and "text_config" in config:
+        # The larger models state this only at the top, where mlx-lm does not look.
+        tied = config.get("tie_word_embeddings", False)
+        config["text_config"].setdefault("tie_word_embeddings", tied)
     return utils._get_classes(config)
 
 

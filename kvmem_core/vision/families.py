@@ -8,7 +8,13 @@ from kvmem_core.vision.family import Family
 
 # The module and the class for each `model_type`.
 _FAMILIES = {
+    "gemma3": ("gemma3", "Gemma3"),
+    "gemma4": ("gemma4", "Gemma4"),
     "idefics3": ("smolvlm", "SmolVLM"),
+    "qwen3_5": ("qwen", "Qwen"),
+    "qwen3_5_moe": ("qwen", "Qwen"),
+    "qwen3_vl": ("qwen", "Qwen"),
+    "qwen3_vl_moe": ("qwen", "Qwen"),
     "smolvlm": ("smolvlm", "SmolVLM"),
 }
 

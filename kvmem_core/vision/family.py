@@ -1,14 +1,17 @@
 """What a family of vision models has to provide."""
 
 import abc
+import copy
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import transformers
 
 from kvmem_core.backends.interface import Array, Backend
+from kvmem_core.prompt import BothWays
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -35,6 +38,8 @@ class Features:
     """A tower's evaluated result for one tile."""
 
     rows: Array  # `[tokens, hidden]`, to take the place of the output of `embed_tokens`
+    deep: Sequence[Array] = ()  # more such rows, to add to the output of each of the first layers
+    sections: tuple[int, ...] = ()  # for M-RoPE: the pairs of channels of each of its three axes
 
 
 class Tower(abc.ABC):
@@ -54,10 +59,15 @@ class Family(abc.ABC):
     marker: ClassVar[str]  # all that the chat template writes for an image
     token: ClassVar[str]  # the control token that the features replace
     input_id: int  # what the text model is fed in its place
+    both_ways: BothWays = None
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.folder = folder
         self.config = config  # the model's config.json
+        # The same, with the defaults that the file leaves out.
+        self.settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
+            copy.deepcopy(config)
+        )
 
     @abc.abstractmethod
     def process(self, image: "Image", max_tokens: int) -> Processed:

@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from kvmem_core.backends.interface import Array
-from kvmem_core.vision.layers import Device, evaluated
+from kvmem_core.vision.layers import Device, check_activation
 
 
 class _Attention(nn.Module):
@@ -55,10 +55,10 @@ class _Layer(nn.Module):
 class Siglip(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
+        check_activation(config.hidden_act)
         self.patch = config.patch_size
         width = config.hidden_size
         self.embeddings = {
-            # The patches do not overlap, so their convolution is a product.
             "patch_embedding": nn.Linear(3 * self.patch**2, width),
             "position_embedding": nn.Embedding((config.image_size // self.patch) ** 2, width),
         }
@@ -68,18 +68,10 @@ class Siglip(nn.Module):
     def run(self, pixels: np.ndarray, device: Device) -> Generator[None, None, Array]:
         """From `[3, side, side]` pixels to `[patches, width]`, a layer at a time."""
         side = pixels.shape[-1] // self.patch
-        patches = pixels.reshape(3, side, self.patch, side, self.patch).transpose(1, 3, 2, 4, 0)
-        inputs = mx.array(patches.reshape(side**2, -1)).astype(self.post_layernorm.weight.dtype)
-        x = self.embeddings["patch_embedding"](inputs)
+        patches = pixels.reshape(3, side, self.patch, side, self.patch).transpose(1, 3, 0, 2, 4)
+        x = self.embeddings["patch_embedding"](device.pixels(patches.reshape(side**2, -1)))
         x = x + self.embeddings["position_embedding"](mx.arange(side**2))
         for layer in self.encoder["layers"]:
-            x = evaluated(layer(x, device))
+            x = device.evaluated(layer(x, device))
             yield
         return self.post_layernorm(x)
-
-
-def flat_patch_weight(weight: Array) -> Array:
-    """Return a patch convolution as a matrix. PyTorch puts its channels first, and MLX last."""
-    if weight.shape[-1] != 3:
-        weight = weight.transpose(0, 2, 3, 1)
-    return weight.reshape(len(weight), -1)

@@ -12,11 +12,10 @@ from PIL.Image import Image
 
 from kvmem_core.backends.interface import Array, Backend
 from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower
-from kvmem_core.vision.layers import Device, evaluated
-from kvmem_core.vision.siglip import Siglip, flat_patch_weight
+from kvmem_core.vision.layers import Device, ModuleTower
+from kvmem_core.vision.siglip import Siglip
 
 _AROUND = "<fake_token_around_image>"
-_PATCHES = "vision_model.embeddings.patch_embedding.weight"
 
 
 class SmolVLM(Family):
@@ -25,12 +24,11 @@ class SmolVLM(Family):
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         super().__init__(folder, config)
-        self._settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
-        self.input_id = self._settings.image_token_id
+        self.input_id = self.settings.image_token_id
         # SmolVLM 2's processor differs only in taking videos.
         self._processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
-        vision = self._settings.vision_config
-        self._side = vision.image_size // vision.patch_size // self._settings.scale_factor
+        vision = self.settings.vision_config
+        self._side = vision.image_size // vision.patch_size // self.settings.scale_factor
 
     def process(self, image: Image, max_tokens: int) -> Processed:
         tile = self._processor.max_image_size["longest_edge"]
@@ -52,13 +50,8 @@ class SmolVLM(Family):
         return Processed(text, [Tile(pixels, (self._side, self._side)) for pixels in tiles])
 
     def load_tower(self, weights: dict[str, Array], backend: Backend) -> Tower:
-        named = {name.removeprefix("model."): array for name, array in weights.items()}
-        own = {n: a for n, a in named.items() if n.startswith(("vision_model.", "connector."))}
-        own[_PATCHES] = flat_patch_weight(own[_PATCHES])
-        device = Device(backend)
-        module = _Module(self._settings)
-        device.load(module, own, self.config.get("quantization"))
-        return _Tower(module, device, self._settings.scale_factor)
+        own = {name.removeprefix("model."): array for name, array in weights.items()}
+        return ModuleTower(_Tower(self.settings), own, backend)
 
     def _tiles_along(self, image: Image, tile: int, max_tokens: int) -> int:
         """Count the tiles along the longer edge. More than the image fills would add no detail."""
@@ -71,25 +64,19 @@ class SmolVLM(Family):
         return 1
 
 
-class _Module(nn.Module):
+class _Tower(nn.Module):
     def __init__(self, settings: Any) -> None:
         super().__init__()
         self.vision_model = Siglip(settings.vision_config)
         folded = settings.vision_config.hidden_size * settings.scale_factor**2
         projection = nn.Linear(folded, settings.text_config.hidden_size, bias=False)
         self.connector = {"modality_projection": {"proj": projection}}
+        self._fold = settings.scale_factor
 
-
-class _Tower(Tower):
-    def __init__(self, module: _Module, device: Device, fold: int) -> None:
-        self._module = module
-        self._device = device
-        self._fold = fold
-
-    def run(self, tile: Tile) -> Generator[None, None, Features]:
-        x = yield from self._module.vision_model.run(tile.pixels, self._device)
+    def run(self, tile: Tile, device: Device) -> Generator[None, None, Features]:
+        x = yield from self.vision_model.run(tile.pixels, device)
         rows, columns = tile.grid
         # Each token is a square of patches.
         x = x.reshape(rows, self._fold, columns, -1).transpose(0, 2, 1, 3)
-        project = self._module.connector["modality_projection"]["proj"]
-        return Features(evaluated(project(x.reshape(rows * columns, -1))))
+        project = self.connector["modality_projection"]["proj"]
+        return Features(device.evaluated(project(x.reshape(rows * columns, -1))))
