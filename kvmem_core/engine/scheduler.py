@@ -247,7 +247,7 @@ class Scheduler:
             size = self._idle_chunk if request.priority is Priority.IDLE else chunk
             sequence = request.turn.sequence
             count = request.prompt.run_length(sequence.length, sequence.next_chunk(size))
-            if count <= budget:
+            if count <= budget or budget == chunk:  # an image that cannot be cut may exceed it
                 plan[request] = _feed(request, count)
                 budget -= count
         return plan

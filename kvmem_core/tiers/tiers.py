@@ -198,7 +198,7 @@ class Tiers:
                 yield from resident.pages.values()
 
     def no_room(self, turn: Turn) -> CapacityError:
-        size = peak_bytes(self.pages.spec, len(turn.chain), self._chunk)
+        size = peak_bytes(self.pages.spec, len(turn.chain), turn.prompt.longest_chunk(self._chunk))
         cause = f"memory_budget is {format_size(self.pages.budget)}"
         if size <= self.pages.budget:
             cause = "the device has no more to give"
@@ -267,10 +267,11 @@ class Tiers:
         """Take the hit's pages, if the whole turn fits."""
         spec = self.pages.spec
         checkpoints = turn.checkpoints
-        peak = peak_bytes(spec, len(turn.chain), self._chunk, len(checkpoints))
+        chunk = turn.prompt.longest_chunk(self._chunk)
+        peak = peak_bytes(spec, len(turn.chain), chunk, len(checkpoints))
         if checkpoints and not self._evictor.fits(peak, hit.entries, []):
             checkpoints = ()
-            peak = peak_bytes(spec, len(turn.chain), self._chunk)
+            peak = peak_bytes(spec, len(turn.chain), chunk)
         # Alone, it may as well try: the estimate is an upper bound.
         if self._admitted and not self._evictor.fits(peak, hit.entries, self._leases()):
             return "no room"
