@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -38,6 +38,7 @@ class EngineArguments(TypedDict, total=False):
     revision: str | None
     wire_weights: bool | None
     speculate: bool | None
+    image_sources: str | Sequence[str | os.PathLike[str]] | None
 
 
 _URL = re.compile(r"s3://[\w.-]+(/(?!\.\.?(/|$))[^/?#]+)*|file:///.+")
@@ -64,6 +65,17 @@ def _url(value: Any) -> str:
             "The endpoint and the keys go in the AWS_* variables"
         )
     return url
+
+
+def _sources(value: Any) -> tuple[str, ...]:
+    """Take web addresses and folders, in a list or with commas between them."""
+    listed = value.split(",") if isinstance(value, str) else value
+    sources = []
+    for source in listed if isinstance(listed, list | tuple) else [listed]:
+        source = source.strip() if isinstance(source, str) else source
+        is_web = isinstance(source, str) and re.match(r"https?://[^/]", source)
+        sources.append(source if is_web else str(_absolute(source)))
+    return tuple(sources)
 
 
 def _as_typed(value: Any) -> Any:
@@ -105,6 +117,7 @@ class Config:
     revision: Label | None = None
     wire_weights: _Flag = True
     speculate: _Flag = True
+    image_sources: Annotated[tuple[str, ...], BeforeValidator(_sources)] = ()
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Config":

@@ -55,6 +55,7 @@ class ChatArguments(TypedDict, total=False):
     template_args: Mapping[str, Any] | None
     template_date: datetime.date | str | None
     volatile: str | bool | None
+    image_tokens: int | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     timeout: float | None
@@ -153,6 +154,7 @@ class Options:
     template_args: Annotated[dict[StrictStr, JsonValue], BeforeValidator(_bounded)] | None = None
     template_date: _Date | None = None
     volatile: _Volatile | None = None
+    image_tokens: Annotated[StrictInt, Field(ge=1, le=limits.MAX_IMAGE_TOKENS)] | None = None
     repetition_penalty: Annotated[StrictFloat, *_between(0.01, 100)] = 1.0
     logit_bias: Annotated[dict[_TokenId, _Bias], BeforeValidator(_bounded)] | None = None
     timeout: Annotated[StrictFloat, Field(gt=0, le=_YEAR)] | None = None

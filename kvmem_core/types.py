@@ -70,6 +70,7 @@ class Usage:
     # Drafts proposed, and those kept. They depend on what else runs, so equality ignores them.
     drafted_tokens: int = field(default=0, compare=False)
     accepted_tokens: int = field(default=0, compare=False)
+    images: int = 0  # those that the model was shown, cached or not
 
 
 @dataclass(frozen=True)

@@ -131,3 +131,11 @@ def clang():
     if missing := emulator.missing():
         required = os.environ.get("KVMEM_TEST_SERVICES")
         (pytest.fail if required else pytest.skip)(missing)
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a tiny random model that takes images."""
+    from tests.vision.pictures import tiny_smolvlm
+
+    return tiny_smolvlm(tmp_path_factory.mktemp("smolvlm"))

@@ -16,6 +16,7 @@ from kvmem_core.errors import (
     StorageError,
     UnsupportedModelError,
 )
+from kvmem_core.images import image_block
 from kvmem_core.types import (
     AgentInfo,
     Chunk,
@@ -64,4 +65,5 @@ __all__ = [
     "ToolCall",
     "ToolCallDelta",
     "UnsupportedModelError",
+    "image_block",
 ]

@@ -24,6 +24,7 @@ from kvmem_core.chat.template.vocabulary import Vocabulary
 from kvmem_core.chat.values import Json, dumps
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.options import Messages, Options
+from kvmem_core.vision.sight import Sight
 
 log = logging.getLogger("kvmem")
 
@@ -31,13 +32,14 @@ log = logging.getLogger("kvmem")
 class ChatFormat:
     """Safe from any thread. `vocab_size` is the width of the logits, which may be padded."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, sight: Sight | None = None) -> None:
+        self._sight = sight
         self._width = vocab_size
         self._template = Template(tokenizer)
         self._vocabulary = Vocabulary(tokenizer, self._template.source)
         self._encoder = Encoder(tokenizer, self._vocabulary)
         self._markup = Markup(tokenizer, self._template, self._vocabulary)
-        self._builder = PromptBuilder(self._template, self._markup, self._encoder)
+        self._builder = PromptBuilder(self._template, self._markup, self._encoder, sight)
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.RLock()  # only callers take it; see `lazy`
         # pydantic imports modules on its first use, which a signal handler's call cannot interrupt.
@@ -59,6 +61,8 @@ class ChatFormat:
     def forget_text(self) -> None:
         """Drop every cache that holds callers' text: prompts, words, schemas and stop strings."""
         self._encoder.forget()
+        if self._sight:
+            self._sight.forget()
         if self._compiler:
             self._compiler.forget()
         forget_schemas()
@@ -69,11 +73,13 @@ class ChatFormat:
 
     def render(self, messages: Messages, options: Options) -> str:
         """Return the text of the prompt that these messages and options give."""
-        return self._encoder.unescape(self._builder.text(messages, options))
+        text, _ = self._builder.text(messages, options)
+        return self._encoder.unescape(text)
 
     def count_tokens(self, messages: Messages, options: Options) -> int:
         """Return the length of the prompt, which may be longer than any context."""
-        return self._encoder.count(self._builder.text(messages, options))
+        text, image_tokens = self._builder.text(messages, options)
+        return self._encoder.count(text) + image_tokens
 
     def prompt(self, messages: Messages, options: Options, context: float = math.inf) -> ChatPrompt:
         """Check, render and encode a request. One far longer than `context` is refused early."""
@@ -140,7 +146,9 @@ class ChatFormat:
         stem = (
             prompt.renderer.settled(tokens, prompt.stable_messages) if prompt.moves else prompt.end
         )
-        return History(tokens, messages, stem, bool(parser.tool_calls) or not prompt.opening)
+        replaces_prompt = bool(parser.tool_calls) or not prompt.opening
+        placeholders = prompt.renderer.pictures.placeholders(tokens)
+        return History(tokens, messages, stem, replaces_prompt, placeholders=placeholders)
 
     def _grammars(self) -> Compiler:
         with self._compiler_lock:

@@ -11,6 +11,7 @@ from kvmem_core.config import Config
 from kvmem_core.engine.advice import Advisor
 from kvmem_core.engine.foresight.foresight import Foresight
 from kvmem_core.engine.idle import IdlePrefills
+from kvmem_core.engine.looking import Looking
 from kvmem_core.engine.prepare import Preparer
 from kvmem_core.engine.progress import Progress
 from kvmem_core.engine.request import Plan, Request
@@ -54,6 +55,7 @@ class Core:
         self.scheduler = Scheduler(self.tiers, offload, chunk, config.max_batch, speculator)
         if backend.chunk_beside_decodes and not config.prefill_chunk:
             self.scheduler.chunk_beside_decodes = min(chunk, backend.chunk_beside_decodes)
+        self.looking = Looking(model, offload, self.scheduler.fail, self._scratch_holds(1))
         self.idle = IdlePrefills(self.scheduler, offload)
         self._foresight = Foresight(self.preparer)
         self.advisor = Advisor()
@@ -79,11 +81,11 @@ class Core:
         before = self.scheduler.requests
         if self.config.memory_budget is None:  # other engines and programs come and go
             self.pages.budget = self.share.budget_for(self._bytes_in_flight)
-        plan = self.scheduler.plan()
+        plan = self.looking.supply(self.scheduler.plan(), self.scheduler.running)
         if plan:
             self._run(plan)
         self._progress.show(self.scheduler.running)
-        return bool(plan) or before != self.scheduler.requests
+        return bool(plan) or self.looking.worked or before != self.scheduler.requests
 
     def close(self) -> None:
         """Free the device now: the garbage collector may not come before the next engine."""
@@ -95,7 +97,7 @@ class Core:
             with contextlib.suppress(RuntimeError):  # the device may be what failed
                 pool.storage.resize(0)
         self.model.close()
-        del self.runner, self.model
+        del self.runner, self.model, self.looking
 
     def _turn_finished(self, request: Request, messages: Messages) -> None:
         turn = request.turn

@@ -64,6 +64,11 @@ class Engine:
         return self._preparer.capacity
 
     @property
+    def sees(self) -> bool:
+        """Whether the model takes images."""
+        return self._preparer.sees
+
+    @property
     def agents(self) -> Agents:
         """List, move and erase the agents."""
         # Made on each use: it holds the engine, so keeping it here would make a cycle, and an

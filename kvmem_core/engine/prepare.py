@@ -13,6 +13,7 @@ from kvmem_core.cache.naming import Name, default_agent, scoped_agent, text_hash
 from kvmem_core.cache.sequence import peak_bytes
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.chat.format import ChatFormat
+from kvmem_core.chat.prompt.messages import as_text
 from kvmem_core.chat.prompt.prompt import ChatPrompt
 from kvmem_core.chat.prompt.volatile import arguments_for
 from kvmem_core.config import format_size
@@ -30,7 +31,7 @@ from kvmem_core.tiers.turn import Turn
 _RENDERING = (
     *("tool_choice", "response_format", "reasoning"),
     *("reasoning_effort", "reasoning_budget", "template_args"),
-    *("user", "cache_salt", "volatile"),
+    *("user", "cache_salt", "volatile", "image_tokens"),
 )
 
 
@@ -38,7 +39,8 @@ class Preparer:
     """Safe from any thread. It holds no weights and no pages, so it may outlive its engine."""
 
     def __init__(self, model: Model, spec: CacheSpec, chunk: int, namespace: str) -> None:
-        self.chat = ChatFormat(model.tokenizer, model.vocab_size)
+        self.chat = ChatFormat(model.tokenizer, model.vocab_size, model.sight)
+        self.sees = not model.sight.obstacle
         self.context_length: int = model.context_length
         self.peak_bytes = functools.partial(peak_bytes, spec, chunk=chunk)
         self._model_name = model.name
@@ -71,7 +73,7 @@ class Preparer:
         render = self.chat.prefix if prime else self.chat.prompt
         prompt = render(messages, options, self.context_length)
         self._check_fit(len(prompt.tokens), prime)
-        agent = options.agent or default_agent(prompt.stable_messages)
+        agent = options.agent or default_agent(as_text(prompt.stable_messages[:1]))
         turn = Turn(
             name=Name(
                 options.namespace or self._namespace,
@@ -85,6 +87,7 @@ class Preparer:
             generates=not prime,
         )
         request = Request(turn, started=started, timeout=options.timeout, model=self._model_name)
+        request.images = prompt.renderer.pictures.count
         if prime:
             request.stem = prompt.end
         else:

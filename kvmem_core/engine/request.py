@@ -40,6 +40,7 @@ class Request:
     started: float = field(default_factory=time.perf_counter)
     timeout: float | None = None  # seconds from `started`
     model: str = ""
+    images: int = 0
 
     # Whoever submits the request writes these.
     emit: Callable[[Event], None] = lambda event: None
@@ -78,6 +79,7 @@ class Request:
             prompt_tokens=len(self.prompt.tokens),
             cached_tokens=self.turn.cached_tokens,
             completion_tokens=0,
+            images=self.images,
             drafted_tokens=self.drafted,
             accepted_tokens=self.accepted,
         )

@@ -19,12 +19,14 @@ from kvmem_core.backends.select import select_backend
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError, summary
-from kvmem_core.model.files import locate, sampling_defaults
+from kvmem_core.model.files import locate, sampling_defaults, weight_files
 from kvmem_core.model.fingerprint import Memo, code_hash, fingerprint, stamps
 from kvmem_core.model.layer_map import LayerMap
 from kvmem_core.model.network import Network, Route
 from kvmem_core.model.probe import Probe
 from kvmem_core.model.weights import shared_weights
+from kvmem_core.vision.family import Tower
+from kvmem_core.vision.sight import Sight
 
 log = logging.getLogger("kvmem")
 
@@ -66,6 +68,19 @@ class Model:
         self.signature = self._probe.signature
         self.vocab_size = self._probe.vocab_size
         self.share = Share(memory, self.weights, config.memory_budget)
+        self.sight = Sight(self.folder, self.weights.settings, config.image_sources)
+
+    @functools.cached_property
+    def tower(self) -> Tower:
+        """It loads at the first image that is not cached."""
+        family = self.sight.family
+        try:
+            files = (mx.load(str(path)) for path in weight_files(self.folder))
+            weights = {name: array for file in files for name, array in file.items()}
+            return family.load_tower(weights, self.backend)
+        except Exception as error:  # a checkpoint may lack the tower, or have another
+            cause = f"the vision tower of {self.name!r} cannot load: {summary(error)}"
+            raise UnsupportedModelError(cause) from error
 
     def spec(self, bits: int) -> CacheSpec:
         """Describe what the model caches, when pages are packed to this many bits."""

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from kvmem_core.chat.prompt import volatile
 from kvmem_core.chat.prompt.additions import schema_opening, with_additions
 from kvmem_core.chat.prompt.encoder import Encoder, Tokens, TooManyTokensError
-from kvmem_core.chat.prompt.messages import as_text, check_question, clean_messages
+from kvmem_core.chat.prompt.messages import clean_messages
 from kvmem_core.chat.prompt.normalizer import Normalizer
+from kvmem_core.chat.prompt.pictures import Pictures
 from kvmem_core.chat.prompt.prompt import ChatPrompt
 from kvmem_core.chat.prompt.renderer import Renderer
 from kvmem_core.chat.reply.expectation import Expectation, Phase
@@ -20,19 +21,24 @@ from kvmem_core.chat.template.markup import Markup
 from kvmem_core.chat.values import Copier, Json, dumps, too_long
 from kvmem_core.errors import InvalidRequestError
 from kvmem_core.options import Messages, Options
+from kvmem_core.vision.sight import Sight
 
 log = logging.getLogger("kvmem")
 
 # A request with more characters than this for each token of the context will hardly fit.
 _CHARS_PER_TOKEN = 6
 _COUNTED_EXCESS = 50_000  # tokens past the context, up to which an error can give the exact length
+_IMAGE_TOKENS = 1024  # for each image, unless the request says otherwise
 _ANOTHER_DAY = datetime.datetime(2001, 2, 3)
 
 
 class PromptBuilder:
     """Safe from any thread."""
 
-    def __init__(self, template: Template, markup: Markup, encoder: Encoder) -> None:
+    def __init__(
+        self, template: Template, markup: Markup, encoder: Encoder, sight: Sight | None
+    ) -> None:
+        self._sight = sight
         self._template = template
         self._markup = markup
         self._encoder = encoder
@@ -40,20 +46,23 @@ class PromptBuilder:
         self._normalizer = Normalizer(markup, template.capabilities, markup.tools, encoder.escape)
         self._reported: set[tuple[str, ...]] = {()}  # the built-in parts that the log has named
 
-    def text(self, messages: Messages, options: Options) -> str:
-        """Return a prompt's text, in which typed control tokens are still escaped."""
-        clean, options = self._checked(messages, options, math.inf, generate=True)
-        text, _ = self._rendered(clean, options, generate=True)
-        return text
+    def text(self, messages: Messages, options: Options) -> tuple[str, int]:
+        """Return a prompt's text, and how many more tokens its images have than the text shows.
+
+        Typed control tokens are still escaped.
+        """
+        clean, options, pictures = self._checked(messages, options, math.inf, generate=True)
+        text, _ = self._rendered(clean, options, pictures, generate=True)
+        return pictures.expanded(text), pictures.extra_tokens(text)
 
     def prompt(
         self, messages: Messages, options: Options, context: float, *, generate: bool
     ) -> ChatPrompt:
         """Without `generate`, the volatile text is left out, as later prompts will leave it."""
         try:
-            clean, options = self._checked(messages, options, context, generate)
-            text, with_tokens = self._rendered(clean, options, generate)
-            tokens = self._encoder.encode(text, context + _COUNTED_EXCESS)
+            clean, options, pictures = self._checked(messages, options, context, generate)
+            text, with_tokens = self._rendered(clean, options, pictures, generate)
+            tokens = pictures.encode(text, context + _COUNTED_EXCESS)
         except TooManyTokensError:
             raise too_long(
                 f"It has more than the {context} tokens that the model's context holds"
@@ -64,22 +73,22 @@ class PromptBuilder:
 
     def _checked(
         self, messages: Messages, options: Options, context: float, generate: bool
-    ) -> tuple[list[Json], Options]:
+    ) -> tuple[list[Json], Options, Pictures]:
         """Return clean copies. Raises TooManyTokensError if they are far too long."""
         copier = Copier()
         clean = clean_messages(messages, copier)
-        if generate:
-            check_question(clean)
-        clean = as_text(clean)
+        pictures = Pictures(self._sight, self._template, self._encoder)
+        image_tokens = options.image_tokens or _IMAGE_TOKENS
+        clean = pictures.read(clean, image_tokens, generate, context + _COUNTED_EXCESS)
         options = clean_options(options, copier)
         # Parsing the schemas of a hopeless request and rendering it would take seconds.
         suspect = copier.characters > _CHARS_PER_TOKEN * (context + _COUNTED_EXCESS)
         if suspect and self._encoder.surely_exceeds(self._shown_texts(clean, options), context):
             raise TooManyTokensError
-        return clean, options
+        return clean, options, pictures
 
     def _rendered(
-        self, clean: list[Json], options: Options, generate: bool
+        self, clean: list[Json], options: Options, pictures: Pictures, generate: bool
     ) -> tuple[str, Callable[[Tokens], ChatPrompt]]:
         """Return a request's text, and a function that makes its `ChatPrompt` from its tokens."""
         spec = OutputSpec.parse(options)
@@ -88,7 +97,7 @@ class PromptBuilder:
         prefilled = last["role"] == "assistant" and "tool_calls" not in last and not spec.forced
         continues = prefilled and bool(last["content"])
         moves = volatile.find_moves(clean, options.volatile)
-        shown = volatile.with_pointers(clean, moves)
+        shown = volatile.with_pointers(pictures.marked(clean), moves)
         if prefilled and not continues and len(shown) > 1:
             shown.pop()
         system = volatile.system_prompt(shown)
@@ -99,7 +108,7 @@ class PromptBuilder:
         now = datetime.datetime.now().astimezone()
         if options.template_date:
             now = datetime.datetime.combine(options.template_date, datetime.time())
-        renderer, text = self._render(shown, spec, options, now, continues)
+        renderer, text = self._render(shown, spec, options, pictures, now, continues)
         today = now.date().isoformat() if self._prints_today(renderer, system, options) else None
 
         phase: Phase = "text"
@@ -114,7 +123,16 @@ class PromptBuilder:
             prefilled=prefilled,
         )
         return text, lambda tokens: ChatPrompt(
-            tokens, options, clean, spec.tools, moves, today, opening, renderer, expectation
+            tokens,
+            options,
+            clean,
+            spec.tools,
+            moves,
+            today,
+            opening,
+            renderer,
+            expectation,
+            placeholders=pictures.placeholders(tokens),
         )
 
     def _shown_texts(self, messages: list[Json], options: Options) -> Iterator[str]:
@@ -122,6 +140,8 @@ class PromptBuilder:
         think_close = self._vocabulary.spell(self._markup.think_close)
         for message in messages:
             text = message["content"]
+            if not isinstance(text, str):
+                text = "".join(block.get("text", "") for block in text)
             if message["role"] == "assistant":
                 text = text.rpartition(think_close)[2]
             yield text.strip()
@@ -144,12 +164,13 @@ class PromptBuilder:
         messages: list[Json],
         spec: OutputSpec,
         options: Options,
+        pictures: Pictures,
         now: datetime.datetime,
         continues: bool,
     ) -> tuple[Renderer, str]:
         variables = self._variables(options, now)
         usual = Renderer(
-            self._template, self._markup, self._encoder, self._normalizer, spec.listed, variables
+            self._template, self._markup, pictures, self._normalizer, spec.listed, variables
         )
         refusals = []
         for renderer in itertools.chain([usual], usual.fallbacks()):

@@ -18,9 +18,10 @@ from kvmem_core.validation import Model, must_be, validate
 
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_BLOCKS = ("reasoning", "thinking", "redacted_thinking")
+_PICTURE_BLOCKS = ("image_url", "image", "input_image")
 # What to call each type of block that is not text, in the APIs' and the frameworks' spellings.
 ATTACHMENTS = {
-    **dict.fromkeys(("image_url", "image", "input_image"), "picture"),
+    **dict.fromkeys(_PICTURE_BLOCKS, "picture"),
     **dict.fromkeys(("file", "input_file", "document"), "file"),
     **dict.fromkeys(("audio", "input_audio", "audio_url"), "sound"),
     **dict.fromkeys(("video", "video_url"), "video"),
@@ -30,10 +31,23 @@ _NOTE = "[A {} was left out here, because you can read only text.]"
 
 class _Image(Model):
     url: StrictStr
+    detail: StrictStr | None = None
 
 
-def _as_image(image: Any) -> Any:
-    return {"url": image} if isinstance(image, str) else image
+def _image_of(block: Mapping[str, Any]) -> Any:
+    """Find a block's image, as OpenAI's two APIs, Anthropic's or LangChain spell it."""
+    match block:
+        case {"image_url": str(url)} | {"url": str(url)} | {"source": {"url": str(url)}}:
+            pass
+        case (
+            {"base64": str(data)}
+            | {"source_type": "base64", "data": str(data)}
+            | {"source": {"type": "base64", "data": str(data)}}
+        ):
+            url = f"data:image/unknown;base64,{data}"  # a stated type is often wrong, and not used
+        case _:
+            return block.get("image_url")
+    return {"url": url, "detail": block.get("detail")}
 
 
 class _Block(Model):
@@ -42,7 +56,14 @@ class _Block(Model):
     refusal: StrictStr | None = None
     reasoning: Any = None
     thinking: Any = None
-    image_url: Annotated[_Image | None, BeforeValidator(_as_image)] = None
+    image_url: _Image | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_image(cls, block: Any) -> Any:
+        if not isinstance(block, Mapping) or block.get("type") not in _PICTURE_BLOCKS:
+            return block
+        return {**block, "image_url": _image_of(block)}
 
     @model_validator(mode="after")
     def _holds_its_content(self) -> "_Block":
@@ -108,29 +129,20 @@ def clean_messages(messages: Any, copier: Copier | None = None) -> list[Json]:
 
 
 def as_text(messages: list[Json]) -> list[Json]:
-    """Return clean messages with one string each, for a model that reads only text.
-
-    An attachment becomes a note. Clients send it again at every turn, so a refusal would end the
-    conversation for good.
-    """
+    """Return clean messages with one string each, and a note for each attachment."""
     return [_with_notes(message) for message in messages]
 
 
-def check_question(messages: list[Json]) -> None:
-    """Refuse an attachment in the question just asked, whose answer would only be a guess."""
-    index = _question(messages)
-    if index is None or isinstance(messages[index]["content"], str):
-        return
-    for at, block in enumerate(messages[index]["content"]):
-        if block["type"] != "text":
-            raise InvalidRequestError(f"messages[{index}].content[{at}] {_not_text(block['type'])}")
+def note(kind: str, problem: str) -> str:
+    """Return what a model that sees is told of an attachment that it cannot be shown."""
+    return f"[A {ATTACHMENTS[kind]} was left out here: it {problem}.]"
 
 
 def call_entry(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _question(messages: list[Json]) -> int | None:
+def question_index(messages: list[Json]) -> int | None:
     """Return the index of the user's last message, unless the model has already worked on it."""
     spoken = [at for at, message in enumerate(messages) if message["role"] != "system"]
     match [messages[at]["role"] for at in spoken[-2:]]:
@@ -154,7 +166,7 @@ def _with_notes(message: Json) -> Json:
 
 
 def _not_text(kind: str) -> str:
-    return f"is a block of type {describe(kind)}; only text is supported"
+    return f"is a block of type {describe(kind)}; only text and images are supported"
 
 
 def _check_size(messages: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """A conversation as the model will see it."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from kvmem_core.chat.lazy import lazy
@@ -56,7 +57,7 @@ class ChatPrompt(Prompt):
         if not self.opening:
             return self.end
         *earlier, last = self.stable_messages
-        last = last | {"content": self.opening + last["content"]}
+        last = last | {"content": self.opening + self.renderer.pictures.text_of(last["content"])}
         return self.renderer.settled(self.tokens, [*earlier, last])
 
     @lazy
@@ -66,7 +67,19 @@ class ChatPrompt(Prompt):
 
     def checkpoints(self) -> tuple[int, ...]:
         """The positions at which later prompts are likely to part from this one."""
-        return self.system_end, self.input_start, self.end, self.input_end
+        return self.system_end, self.input_start, self.end, self.input_end, *self._oldest_image()
+
+    def _oldest_image(self) -> tuple[int, ...]:
+        """Where a prompt will part from this one if it drops that image, or its whole message."""
+        messages = self.stable_messages
+        for index, message in enumerate(messages if self.placeholders else ()):
+            if not isinstance(message["content"], str):
+                blocks = itertools.takewhile(lambda b: b["type"] == "text", message["content"])
+                openings = {"", "".join(block["text"] for block in blocks)}
+                shared = self.renderer.shared
+                earlier = messages[:index]
+                return tuple(shared(self.tokens, earlier, message["role"], o) for o in openings)
+        return ()
 
 
 @dataclass

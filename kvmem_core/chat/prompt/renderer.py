@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvmem_core.cache.keys import common_length
-from kvmem_core.chat.prompt.encoder import Encoder, Tokens
+from kvmem_core.chat.prompt.encoder import Tokens
 from kvmem_core.chat.prompt.normalizer import Normalizer
+from kvmem_core.chat.prompt.pictures import Pictures
 from kvmem_core.chat.template.jinja import Template, say
 from kvmem_core.chat.template.markup import Markup
 from kvmem_core.chat.values import Json, dumps
@@ -22,7 +23,7 @@ class Renderer:
 
     template: Template
     markup: Markup
-    encoder: Encoder
+    pictures: Pictures
     normalizer: Normalizer
     tools: list[Json]
     variables: Json
@@ -38,10 +39,10 @@ class Renderer:
             yield replace(self, normalizer=normalizer)
 
     def text(self, messages: list[Json], *, generate: bool = True) -> str:
-        turns, tools = self.normalizer.arrange(messages, self.tools)
+        turns, tools = self.normalizer.arrange(self.pictures.marked(messages), self.tools)
         if all(turn["role"] == "system" for turn in turns) and not self._shows_alone(tools):
             turns.append(say("user", ""))
-        rendered = self.template.render(turns, tools, generate=generate, variables=self.variables)
+        rendered = self.pictures.render(turns, tools, generate, self.variables)
         return self.normalizer.completed(rendered)
 
     def keeps_old_reasoning(self) -> bool:
@@ -70,7 +71,7 @@ class Renderer:
         following = [say(role, opening + _GAP)]
         if role == "assistant":
             following.append(say("user", "a"))
-        tokens = self.encoder.encode(self._before_gap(self.text(messages + following)))
+        tokens = self.pictures.encode(self._before_gap(self.text(messages + following)))
         # A last token of text might merge with the text that follows.
         settled = len(tokens) and int(tokens[-1]) in self.markup.vocabulary.symbols
         return tokens if settled else tokens[:-1]
@@ -84,7 +85,7 @@ class Renderer:
     def settled(self, tokens: Tokens, messages: list[Json]) -> int:
         """How many tokens stay as they are, whoever speaks next."""
         try:
-            bare = self.encoder.encode(self.text(messages, generate=False))
+            bare = self.pictures.encode(self.text(messages, generate=False))
         except InvalidRequestError:
             bare = tokens
         # A reply may make the template rewrite the turn. A second user message may be merged in.

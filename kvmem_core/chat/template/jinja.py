@@ -113,7 +113,7 @@ class Template:
             extra |= self._probe_date
         extra |= variables or {}
         if self._blocks:
-            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+            messages = [message | {"content": _listed(message["content"])} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=generate, **extra
@@ -135,6 +135,11 @@ class Template:
         text = self.attempt([say(role, text) for role, text in zip(roles, texts, strict=True)])
         return re.findall(r"probe\dtext", text) == texts
 
+    def writes_images(self, marker: str) -> bool:
+        """Whether it writes this marker, and nothing more, for an image block."""
+        blocks = [{"type": "image"}, *_listed("probe")]
+        return f"{marker}probe" in self.attempt([{"role": "user", "content": blocks}])
+
     @lazy
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -150,6 +155,10 @@ class Template:
 
 def say(role: str, content: str) -> Json:
     return {"role": role, "content": content}
+
+
+def _listed(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _with_our_clock(source: str) -> str:

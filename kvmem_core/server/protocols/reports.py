@@ -14,14 +14,14 @@ def extras(reply: Reply, arguments: Arguments) -> Json:
         "invalid_tool_calls": {call.id: call.error for call in reply.invalid_tool_calls},
         "schema_error": reply.schema_error,
         "left_out_tools": list(arguments.toolbox.hosted.values()),
-        "left_out_attachments": _count_attachments(arguments.messages),
+        "left_out_attachments": _count_attachments(arguments.messages) - reply.usage.images,
     }
     given = {name: notice for name, notice in notices.items() if notice}
     return {"cache": reply.cache, "timing": reply.timing} | given
 
 
 def _count_attachments(messages: list[Json]) -> int:
-    """The engine has accepted these messages, so each attachment in them became a note."""
+    """The engine has accepted these messages, so it has checked their blocks."""
     contents = [each["content"] for each in messages if isinstance(each.get("content"), list)]
     blocks = (block for content in contents for block in content if isinstance(block, dict))
     return sum(block["type"] in ATTACHMENTS for block in blocks)
