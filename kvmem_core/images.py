@@ -8,11 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from kvmem_core import limits
 from kvmem_core.errors import InvalidRequestError
 
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
 _FETCH_SECONDS = 20
+_SAMPLED_CHARS = 1024
+# In the store, `data:TYPE;stored,FINGERPRINT-DIGEST` stands for a data URL.
+STORED = ";stored,"
 
 
 def image_block(image: Any, *, detail: str | None = None) -> dict[str, Any]:
@@ -42,11 +47,21 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
+def fingerprint(url: str) -> str:
+    """Tell most images apart at a fixed cost. That serves to explain a miss, but not to reuse."""
+    if STORED in url[:_SAMPLED_CHARS]:
+        return url.partition(STORED)[2].partition("-")[0]
+    sample = url[:: len(url) // _SAMPLED_CHARS + 1] + url[-_SAMPLED_CHARS:]
+    return xxhash.xxh32_hexdigest(sample.encode(errors="replace"), len(url) % 2**32)
+
+
 # The messages of the errors below follow the image's name. They never show its URL.
 
 
 def read_data_url(url: str) -> bytes:
     header, _, payload = url.partition(",")
+    if f"{header},".endswith(STORED):
+        raise InvalidRequestError("is no longer stored")
     if not header.lower().endswith(";base64"):
         raise InvalidRequestError("is a data URL that is not in base64")
     _check_size(len(payload) * 3 // 4)

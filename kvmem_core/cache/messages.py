@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kvmem_core.images import fingerprint
+
 Message = dict[str, Any]
 Messages = list[Message]
 
@@ -10,7 +12,15 @@ _REPLIES_TRIED = 3  # a client may have split a reply, or have added one of its 
 
 
 def text_of(message: Message) -> str:
-    return str(message.get("content") or "")
+    """Return a message's text, with a short name in the place of each attachment."""
+    content = message.get("content") or ""
+    return "".join(map(_block_text, content)) if isinstance(content, list) else str(content)
+
+
+def _block_text(block: dict[str, Any]) -> str:
+    if "image_url" in block:
+        return f"[image {fingerprint(block['image_url']['url'])}]"
+    return block.get("text", f"[{block['type']}]")
 
 
 def calls_of(message: Message) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from kvmem_core.cache.messages import text_of
 from kvmem_core.cache.naming import Name
 from kvmem_core.cli.common import (
     default_model,
@@ -120,7 +121,7 @@ def show(id: str, as_json: bool, **options: Any) -> None:
     for branch in branches:
         lines += ["", f"{len(branch.tokens)} tokens, {_when(branch.last_used)}"]
         for index, message in enumerate(branch.messages):
-            text = str(message.get("content") or message.get("tool_calls") or "")
+            text = text_of(message) or str(message.get("tool_calls") or "")
             cut = text[:_PREVIEW_CHARS] + "..." * (len(text) > _PREVIEW_CHARS)
             lines.append(f"  {index:>3} {message['role']:<9} {cut}")
     report(as_json, dataclasses.asdict(info) | {"conversations": conversations}, *lines)

@@ -1,6 +1,8 @@
 """`kvmem chat`: a conversation in the terminal, which is still there tomorrow."""
 
 import contextlib
+import os
+import shlex
 import sys
 from typing import Any
 
@@ -11,6 +13,7 @@ from kvmem_core.cli.common import default_model, engine_options, printable
 from kvmem_core.config import Config
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import CapacityError, InvalidRequestError, StorageError
+from kvmem_core.images import image_block
 from kvmem_core.options import Options
 from kvmem_core.store.store import Store, exists_at
 
@@ -32,7 +35,10 @@ def chat(
     temperature: float | None,
     **options: Any,
 ) -> None:
-    """Talk to an agent. Ctrl-C stops a reply, and Ctrl-D leaves."""
+    """Talk to an agent. Ctrl-C stops a reply, and Ctrl-D leaves.
+
+    The line `/image FILE` attaches a picture to your next message.
+    """
     settings = {"agent": agent, "max_tokens": max_tokens, "temperature": temperature}
     Options.parse(settings)
     messages = [] if new else _last_conversation(Config.parse(options), agent)
@@ -43,9 +49,15 @@ def chat(
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  gives input() line editing
     with Engine(model or default_model(), **options) as engine:
+        attached: list[dict[str, Any]] = []
         while (line := _read_line()) is not None:
-            if line.strip():
-                turn = [*messages, {"role": "user", "content": line}]
+            command, _, path = line.strip().partition(" ")
+            if command == "/image":
+                attached += _attach(engine, path.strip())
+            elif command:
+                content = [*attached, {"type": "text", "text": line}] if attached else line
+                turn = [*messages, {"role": "user", "content": content}]
+                attached = []
                 if (text := _answer(engine, turn, settings)) is not None:
                     messages = [*turn, {"role": "assistant", "content": text}]
 
@@ -59,6 +71,19 @@ def _last_conversation(config: Config, agent: str) -> list[dict[str, Any]]:
             if branches := store.branches(Name(config.namespace, agent)):
                 return branches[-1].messages
     return []
+
+
+def _attach(engine: Engine, path: str) -> list[dict[str, Any]]:
+    """Return the picture's block, or nothing if the model cannot be shown it."""
+    try:
+        if not os.path.exists(path):  # a terminal quotes a file that is dropped on it
+            path = " ".join(shlex.split(path))
+        block = image_block(path)
+        engine.count_tokens([{"role": "user", "content": [block]}])
+    except (OSError, ValueError, InvalidRequestError) as error:
+        _note(f"Error: {str(error).replace('messages[0].content[0]', path)}")
+        return []
+    return [block]
 
 
 def _read_line() -> str | None:

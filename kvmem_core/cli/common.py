@@ -28,6 +28,7 @@ _MODEL_OPTIONS = {
     "adapter-path": "A folder with a LoRA adapter.",
     "context-length": "The most tokens in a prompt and its reply. Default: the model's.",
     "revision": "A branch, tag or commit of a hub model.",
+    "image-sources": "Folders and web addresses that messages may name images in, with commas.",
 }
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

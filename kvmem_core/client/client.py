@@ -46,6 +46,11 @@ class Client:
         return self._facts[2]
 
     @property
+    def sees(self) -> bool:
+        """Whether the model takes images."""
+        return self._facts[3]
+
+    @property
     def capacity(self) -> int:
         """The most tokens of a prompt and its reply that fit the context and the memory budget."""
         read = operator.itemgetter("capacity")  # not kept: it changes as other models load
@@ -128,8 +133,8 @@ class Client:
         self.close()
 
     @functools.cached_property
-    def _facts(self) -> tuple[str, str, int]:
-        read = operator.itemgetter("model", "namespace", "context_length")
+    def _facts(self) -> tuple[str, str, int, bool]:
+        read = operator.itemgetter("model", "namespace", "context_length", "sees")
         return self._connection.call("GET", "engine", read, params=self._connection.model)
 
     def _request(self, messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:

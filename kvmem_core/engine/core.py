@@ -75,6 +75,7 @@ class Core:
         self.idle.cancel(name)
         self._foresight.forget(name)
         self.advisor.forget(name)
+        self.looking.forget(name)
 
     def step(self) -> bool:
         """Plan a step, run it, and commit it. Returns whether anything happened."""

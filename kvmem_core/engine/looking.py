@@ -128,4 +128,4 @@ class Looking:
 
 
 def _size(features: Features) -> int:
-    return sum(rows.nbytes for rows in (features.rows, *features.deep))
+    return features.rows.nbytes

@@ -5,6 +5,7 @@ from typing import Any
 
 from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import Fence, Tokens
+from kvmem_core.cache.messages import text_of
 from kvmem_core.cache.naming import Name
 from kvmem_core.options import check_name
 from kvmem_core.store.models import ModelRecord
@@ -43,6 +44,7 @@ def read_branch(stored: Any, tokens: Tokens) -> Branch:
     require(isinstance(stored["messages"], list) and stored["messages"])
     for message in stored["messages"]:
         require(isinstance(message["role"], str))
+        text_of(message)  # raises if a block is malformed
         require(all(isinstance(call, dict) for call in message.get("tool_calls") or ()))
     for index, start, end in stored["rendering"].get("moved", ()):
         text = stored["messages"][whole(index, 0, len(stored["messages"]))]["content"]

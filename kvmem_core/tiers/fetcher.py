@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from kvmem_core.cache.branch import Branch
 from kvmem_core.cache.keys import common_length
-from kvmem_core.cache.messages import stable_messages
+from kvmem_core.cache.messages import common_messages, stable_messages
 from kvmem_core.cache.prefix import Hit
 from kvmem_core.cache.spec import PAGE, CacheSpec
 from kvmem_core.remote.download import Fetch
@@ -89,4 +89,4 @@ def _holds_history(branch: Branch, turn: Turn, hit: Hit) -> bool:
     if common >= branch.stem:
         return True
     earlier = stable_messages(turn.messages, turn.rendering)[:last_reply]
-    return last_reply > 0 and branch.stable_messages[:last_reply] == earlier
+    return last_reply > 0 and common_messages(branch.stable_messages, earlier) == last_reply

@@ -13,7 +13,7 @@ from kvmem_core import limits
 from kvmem_core.config import format_size
 from kvmem_core.server.http.failures import RefusedError
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 256 << 20  # clients send every screenshot of a conversation at each turn
 MAX_BODY_DEPTH = 2 * limits.MAX_JSON_DEPTH  # so that the engine's limit on a schema comes first
 MAX_BODY_VALUES = 1_000_000
 STALL_SECONDS = 30

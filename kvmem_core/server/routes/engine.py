@@ -33,6 +33,7 @@ async def describe(caller: Authenticated, model: str | None = None) -> Response:
             "namespace": caller.namespace(),
             "context_length": caller.engine.context_length,
             "capacity": caller.engine.capacity,
+            "sees": caller.engine.sees,
         }
     )
 

@@ -41,5 +41,6 @@ def _entry(models: Models, name: str) -> dict[str, Any]:
         "lifecycle": "active",
         "max_input_tokens": length,
         "context_length": length,
+        "sees": engine.sees if engine else None,
         "loaded": bool(engine),
     }
