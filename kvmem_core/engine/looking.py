@@ -128,4 +128,4 @@ class Looking:
 
 
 def _size(features: Features) -> int:
-    return features.rows.nbytes
+    return sum(rows.nbytes for rows in (features.rows, *features.deep))

@@ -130,7 +130,9 @@ class Pictures:
             picture, number = source = sources[tokens[start:end].tobytes()]
             grid = picture.layout.grids[number]
             positions = family.positions(grid)
-            found.append(Placeholder(start, end, family.input_id, positions, grid, source))
+            found.append(
+                Placeholder(start, end, family.input_id, positions, grid, source, family.both_ways)
+            )
         return tuple(found)
 
     @property
