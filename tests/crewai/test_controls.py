@@ -1,11 +1,13 @@
+import gc
 import json
 
 from crewai import Agent, Crew, Task
+from crewai.events import crewai_event_bus
 from crewai.events.types.llm_events import LLMCallCompletedEvent
 from crewai.tools import tool
 
 import kvmem
-from kvmem.crewai import KVMemLLM
+from kvmem.crewai import KVMemLLM, _thoughts
 from tests.controls import CONTROLS, THINKS_AND_CALLS, record_calls
 
 
@@ -38,6 +40,17 @@ def test_the_reasoning_and_text_beside_a_call_go_back(llm, saying, monkeypatch):
     (asked,) = (message for message in calls[1][0] if message.get("tool_calls"))
     assert (asked["reasoning_content"], asked["content"]) == ("Easy.", "One moment.")
     assert result.token_usage.reasoning_tokens > 0
+
+
+def test_that_text_is_kept_only_as_long_as_the_history(llm, saying):
+    function = {"name": "double", "parameters": {"type": "object"}}
+    calls = llm(saying(*THINKS_AND_CALLS)).call("Hi", [{"type": "function", "function": function}])
+    copy = json.loads(json.dumps({"role": "assistant", "tool_calls": calls}))
+    assert _thoughts.restored(copy)["content"] == "One moment."
+    del calls
+    crewai_event_bus.flush()
+    gc.collect()
+    assert _thoughts.restored(copy) == copy
 
 
 def test_the_model_that_answered_is_reported(serve, saying, tmp_path, events):

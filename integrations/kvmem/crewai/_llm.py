@@ -299,7 +299,7 @@ class KVMemLLM(Settings, BaseLLM, Closing):  # type: ignore[misc]
 
         tool_calls = _convert.to_calls(reply)
         if tool_calls and not call.functions:
-            _thoughts.remember(tool_calls[0]["id"], reply)
+            tool_calls[0]["id"] = _thoughts.carrying(tool_calls[0]["id"], reply)
             completed(tool_calls, LLMCallType.TOOL_CALL)
             return tool_calls
         if reply.tool_calls and call.functions:
