@@ -1,4 +1,4 @@
-"""An agent's conversations, and which of them a prompt goes on with."""
+"""An agent's conversations, and which of them a prompt continues."""
 
 import functools
 import uuid

@@ -105,7 +105,7 @@ class Chain:
         return key_of(self.id_at(end), part)
 
     def page_keys(self, part: int, first: int, end: int) -> list[bytes]:
-        """Of these full pages, by their numbers. A long history has thousands."""
+        """Return the keys of the full pages from number `first` up to `end`."""
         self.id_at(end * PAGE)
         suffix = key_of(b"", part)
         return [prefix_id + suffix for prefix_id in self._ids[first + 1 : end + 1]]
@@ -120,7 +120,7 @@ class Chain:
         return pages
 
     def entries(self, spec: CacheSpec, position: int) -> Entries:
-        """Everything that it takes to resume at `position`."""
+        """Return the keys of all the pages and the state that a resume at `position` needs."""
         parts = list(range(len(spec.groups))) if position % PAGE else []
         parts += [STATE] if spec.state and position else []
         rest = {self.key(part, position): position for part in parts}

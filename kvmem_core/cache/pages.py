@@ -18,7 +18,7 @@ class Seal(NamedTuple):
 
 
 class Pages(PoolSet):
-    """`allocate` gives any thread the host memory that the pools read fastest."""
+    """`allocate` returns the kind of host memory that the pools read fastest, on any thread."""
 
     def __init__(
         self,
@@ -29,7 +29,8 @@ class Pages(PoolSet):
         allocate: Allocate = new_rows,
         spare_share: float = 0,
     ) -> None:
-        self.spec, self.allocate = spec, allocate
+        self.spec = spec
+        self.allocate = allocate
         self._groups = groups
         self.exact = [Pool(group.exact) for group in groups]
         self.packed = [Pool(group.packed) for group in groups]
@@ -37,10 +38,11 @@ class Pages(PoolSet):
         super().__init__([*self.exact, *self.packed, self.states], budget, spare_share)
 
     def seal(self, seals: Sequence[Seal]) -> None:
-        """Quantize the pages, and release both of each pair. After an error none can be found."""
+        """Quantize the pages, and release both of each pair. After an error, none keeps its key."""
         try:
             for part, group in enumerate(self._groups):
-                if own := [seal for seal in seals if seal.part == part]:
+                own = [seal for seal in seals if seal.part == part]
+                if own:
                     group.seal([seal.exact.slot for seal in own], [s.packed.slot for s in own])
         except BaseException:
             for seal in seals:
@@ -50,7 +52,8 @@ class Pages(PoolSet):
             self.release(page for seal in seals for page in (seal.exact, seal.packed))
 
     def pool_of(self, key: bytes, end: int) -> Pool:
-        if (part := part_of(key)) == STATE:
+        part = part_of(key)
+        if part == STATE:
             return self.states
         full = end % PAGE == 0 and self.spec.groups[part].is_packed(end // PAGE - 1)
         return self.packed[part] if full else self.exact[part]
@@ -60,29 +63,33 @@ class Pages(PoolSet):
         return size // PAGE * (end % PAGE) if self._partial(key, end) else size
 
     def to_disk(self, key: bytes, end: int, rows: Rows) -> Rows:
-        """A partial page is cut to its tokens: the rest may be left from another agent."""
-        group, tokens = self._partial(key, end), end % PAGE
-        return self._refit(group, rows, PAGE, tokens) if group else rows
+        """Cut a partial page to its tokens. The rest of its slot may hold another agent's data."""
+        group = self._partial(key, end)
+        return self._refit(group, rows, PAGE, end % PAGE) if group else rows
 
     def from_disk(self, key: bytes, end: int, rows: Rows) -> Rows:
-        group, tokens = self._partial(key, end), end % PAGE
-        return self._refit(group, rows, tokens, PAGE) if group else rows
+        group = self._partial(key, end)
+        return self._refit(group, rows, end % PAGE, PAGE) if group else rows
 
     def _refit(self, group: GroupSpec, row: Rows, before: int, after: int) -> Rows:
         """Cut an exact page to another number of tokens, or pad it with zeros."""
-        result, kept = self.allocate(1, group.exact_bytes // PAGE * after), min(before, after)
+        result = self.allocate(1, group.exact_bytes // PAGE * after)
+        kept = min(before, after)
         fields = zip(_by_field(group, row, before), _by_field(group, result, after), strict=True)
         for source, target in fields:
-            target[:, :, :kept], target[:, :, kept:] = source[:, :, :kept], 0
+            target[:, :, :kept] = source[:, :, :kept]
+            target[:, :, kept:] = 0
         return result
 
     def _partial(self, key: bytes, end: int) -> GroupSpec | None:
+        """Return the group of a partial page, and None for a full page or a state."""
         return self.spec.groups[part_of(key)] if end % PAGE and part_of(key) != STATE else None
 
 
 def _by_field(group: GroupSpec, row: Rows, tokens: int) -> Iterator[Rows]:
     """Keys, then values, each as `[layers, heads, tokens, bytes]`."""
-    layers, start = row.reshape(group.layers, -1), 0
+    layers = row.reshape(group.layers, -1)
+    start = 0
     for field in group.exact_fields:
         end = start + field.nbytes // PAGE * tokens
         yield layers[:, start:end].reshape(group.layers, group.kv_heads, tokens, -1)

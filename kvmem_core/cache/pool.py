@@ -25,7 +25,7 @@ class Page:
     key: bytes | None = None
     ready: bool = True  # False while it loads, and if that fails
     failure: str | None = None  # why it did not load; empty if the store simply lacks it
-    saved: bool = False  # the store has, or had, these very bytes under the key
+    saved: bool = False  # these bytes were written to the store, or read from it
 
 
 class Pool:
@@ -58,7 +58,8 @@ class Pool:
         if capacity > self.capacity:
             self.storage.resize(capacity)
         else:
-            if movers := [page for slot, page in self.pages.items() if slot >= capacity]:
+            movers = [page for slot, page in self.pages.items() if slot >= capacity]
+            if movers:
                 targets = heapq.nsmallest(len(movers), self._free)
                 self.storage.copy([page.slot for page in movers], targets)
                 for page, slot in zip(movers, targets, strict=True):
@@ -121,7 +122,7 @@ class PoolSet:
                 pool.resize(min(pool.capacity, len(pool.pages) + (keep or {}).get(pool, 0)))
 
     def relax(self) -> None:
-        """Trim an idle engine, but for the little that spares its next turn a resize."""
+        """Trim an idle engine. A few spare slots stay, so that its next turn needs no resize."""
         slack = max(self.used // 50, int(self.budget * self._spare_share))
         self.trim({pool: slack // pool.page_bytes for pool in self.pools if pool.capacity})
 
@@ -141,7 +142,7 @@ class PoolSet:
         return True
 
     def publish(self, page: Page, key: bytes) -> Page:
-        """Give the caller's page its key. Returns the page to hold: maybe an older twin."""
+        """Give the caller's page its key. If an equal page has that key, returns that instead."""
         twin = self.index.get(key)
         if twin and twin.ready:
             self.release([page])

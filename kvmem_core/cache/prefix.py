@@ -21,17 +21,16 @@ def longest_prefix(
     chain: Chain,
     limit: int,
     branches: Collection[Branch],
-    marks: Iterable[int],
+    checkpoints: Iterable[int],
     available: Callable[[list[bytes]], Collection[bytes]],
 ) -> Hit:
-    """The best place to resume, at most `limit` tokens in.
+    """Return the furthest place to resume, at most `limit` tokens in.
 
-    Any agent's pages are found by their ids. `branches` (the agent's own) and `marks` (where
-    this prompt would take checkpoints) only suggest more places to look, so the work does not
-    grow with the number of agents.
+    Any agent's pages are found by their ids. The agent's own `branches` and this prompt's
+    `checkpoints` only suggest more places to look, so the work does not grow with the agents.
     """
     parts = range(len(spec.groups))
-    reach = len(chain) // PAGE
+    reach = len(chain) // PAGE  # becomes the count of leading pages that full attention has
     tables = [chain.page_keys(part, 0, reach) for part in parts]
     found = set(available([key for keys in tables for key in keys]))
     for group, keys in zip(spec.groups, tables, strict=True):
@@ -40,7 +39,7 @@ def longest_prefix(
 
     # Each candidate is a position, and what it needs beyond the full pages before it.
     candidates: list[tuple[int, Entries]] = []
-    for position, last_id, end in _places(spec, chain, limit, reach, branches, marks):
+    for position, last_id, end in _places(spec, chain, limit, reach, branches, checkpoints):
         if 0 < position < (reach + 1) * PAGE:
             needs = [*parts] if position % PAGE else []
             needs += [STATE] if spec.state else []
@@ -61,19 +60,19 @@ def _places(
     limit: int,
     reach: int,
     branches: Collection[Branch],
-    marks: Iterable[int],
+    checkpoints: Iterable[int],
 ) -> Iterator[tuple[int, bytes, int]]:
     """Yields a position, and the id and the end of the stored prefix that would serve it."""
-    # Where every page within reach will serve, only the last can be the best.
+    # A model that rewinds can resume at any page, so only the last one is worth trying.
     first = min(reach, limit // PAGE) if spec.rewinds else 1
     ends = {
         *range(first * PAGE, reach * PAGE + 1, PAGE),
         *range(reach * PAGE, (reach + 1) * PAGE),
-        *marks,
+        *checkpoints,
     }
     for branch in branches:
         ends.update(branch.checkpoints)
-        # An exact page can be cut anywhere. A packed page or a state cannot.
+        # An exact page can serve a prompt that diverges inside it. A packed page or a state cannot.
         position = min(common_length(branch.tokens, chain.tokens), limit, len(chain) - 1)
         page = position // PAGE
         end = min(len(branch.tokens), (page + 1) * PAGE)

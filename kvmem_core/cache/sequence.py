@@ -31,7 +31,7 @@ def peak_bytes(spec: CacheSpec, tokens: int, chunk: int, checkpoints: int = 0) -
         held = pages
         if group.window:
             held = min(pages, (group.window // PAGE + 2) * (1 + checkpoints) + in_chunk)
-        # One more for the stored partial page that the open page starts as a copy of.
+        # The open page starts as a copy of a stored partial page, which is held meanwhile.
         exact = 1 + (checkpoints if spec.state else 0)
         if group.bits == 16:
             total += (held + exact) * group.exact_bytes
@@ -50,13 +50,13 @@ class CachedSequence:
         self._spec = pages.spec
         self._first = [0] * len(self._spec.groups)
         self._tables: list[list[Page]] = [[] for _ in self._spec.groups]
-        self._slots: list[NDArray[np.int32]] | None = None
-        self._moves = 0
+        self._slots: list[NDArray[np.int32]] | None = None  # the block tables, if they are current
+        self._moves = 0  # the pools' count of moves when the block tables were built
         self.state: Page | None = None
         self._borrowed: dict[int, Page] = {}  # by part: stored pages to copy before writing
         self._kept: list[Page] = []  # for checkpoints, until a branch takes them over
-        self._marks: list[int] = []
-        self._wanted: Entries = {}
+        self._planned: list[int] = []  # checkpoints that are still to be taken
+        self._wanted: Entries = {}  # the pages that the checkpoints need
 
     @property
     def remaining(self) -> int:
@@ -72,7 +72,10 @@ class CachedSequence:
 
     def release(self) -> None:
         self._pages.release(list(self.held()))
-        self._tables, self._borrowed, self._kept, self.state = [], {}, [], None
+        self._tables = []
+        self._borrowed = {}
+        self._kept = []
+        self.state = None
 
     def resume(self, hit: Hit, pages: Mapping[bytes, Page]) -> None:
         """Take over one reference to each of the hit's pages."""
@@ -87,23 +90,28 @@ class CachedSequence:
         if hit.position and not self._spec.rewinds:
             self.checkpoints.add(hit.position if self._spec.state else _aligned(hit.position))
 
-    def aim_for(self, marks: Sequence[int]) -> None:
-        """Take checkpoints at these positions. For windows alone, that means keeping pages."""
+    def aim_for(self, positions: Sequence[int]) -> None:
+        """Plan checkpoints at these positions.
+
+        A recurrent model copies its state there. A model with sliding windows keeps their pages.
+        """
         if self._spec.state:
             last = self.length or -CHECKPOINT_GAP
-            for mark in sorted(marks):
-                if mark - last > CHECKPOINT_GAP:
-                    self._marks.append(last := mark)
+            for position in sorted(positions):
+                if position - last > CHECKPOINT_GAP:
+                    self._planned.append(position)
+                    last = position
         else:
-            self._marks = sorted({_aligned(m) for m in marks if _aligned(m) > self.length})
-        for mark in {*self._marks, *self.checkpoints}:
-            self._wanted |= self.chain.full_pages(self._spec, mark)
+            aligned = set(map(_aligned, positions))
+            self._planned = sorted(position for position in aligned if position > self.length)
+        for position in {*self._planned, *self.checkpoints}:
+            self._wanted |= self.chain.full_pages(self._spec, position)
 
     def next_chunk(self, size: int) -> int:
         """Return the length of the next prefill chunk, which no other sequence affects."""
         end = min(len(self.chain), _aligned(self.length) + size)
-        if self._spec.state and self._marks:
-            end = min(end, self._marks[0])
+        if self._spec.state and self._planned:
+            end = min(end, self._planned[0])
         return end - self.length
 
     def demand(self, count: int) -> Demand:
@@ -116,8 +124,8 @@ class CachedSequence:
             sealed = range(self.length // PAGE, end // PAGE)
             demand[self._pages.packed[part]] = sum(map(group.is_packed, sealed))
         if self._spec.state:
-            demand[self._pages.states] = self.state is None
-            if end in self._marks:
+            demand[self._pages.states] = 0 if self.state else 1
+            if end in self._planned:
                 demand.update(self._checkpoint_demand(end))
         return demand
 
@@ -142,7 +150,7 @@ class CachedSequence:
         return [slots[group.first_page(start) - first :] for group, first, slots in tables]
 
     def worth_prefilling(self, history: Tokens) -> bool:
-        """Whether the next turn's start differs by more than the few tokens that close a reply."""
+        """Whether the next turn would compute more of `history` than the end of a reply."""
         common = common_length(history, self.chain.tokens[: self.length])
         if common < self.length:
             if self._spec.state:
@@ -157,42 +165,24 @@ class CachedSequence:
 
         Returns the pages that filled up. Pass them to `Pages.seal` before the next step.
         """
-        start, self.length = self.length, self.length + count
+        filled = range(self.length // PAGE, (self.length + count) // PAGE)
+        self.length += count
         for first, table in zip(self._first, self._tables, strict=True):
-            while (first + len(table) - 1) * PAGE >= self.length:
+            while (first + len(table) - 1) * PAGE >= self.length:  # it holds only rejected tokens
                 self._pages.release([table.pop()])
                 self._slots = None
         seals = []
-        for part, group in enumerate(
-            self._spec.groups if start // PAGE < self.length // PAGE else ()
-        ):
-            table, first, oldest = (
-                self._tables[part],
-                self._first[part],
-                group.oldest_page(self.length),
-            )
-            for number in range(start // PAGE, self.length // PAGE):
-                key, page = self.chain.key(part, (number + 1) * PAGE), table[number - first]
-                if number < oldest and key not in self._wanted:
-                    continue
-                if group.is_packed(number):
-                    packed = self._pages.packed[part].take()
-                    seals.append(Seal(part, page, self._pages.hold(packed)))
-                    page = packed
-                table[number - first] = self._pages.publish(page, key)
-            for page in table[: oldest - first]:
-                if page.key in self._wanted:
-                    self._kept.append(page)
-                else:
-                    self._pages.release([page])
-            self._tables[part], self._first[part] = table[oldest - first :], oldest
+        if filled:
+            for part in range(len(self._spec.groups)):
+                seals += self._publish_full_pages(part, filled)
+                self._slide_window(part)
             self._slots = None
-        while self._marks and self._marks[0] <= self.length:
-            mark = self._marks.pop(0)
+        while self._planned and self._planned[0] <= self.length:
+            position = self._planned.pop(0)
             with contextlib.suppress(*ALLOCATION_ERRORS):  # a reply matters more than a checkpoint
                 if self._spec.state:
                     self._checkpoint()
-                self.checkpoints.add(mark)
+                self.checkpoints.add(position)
         return seals
 
     def finish(self) -> None:
@@ -200,12 +190,44 @@ class CachedSequence:
         if self.length % PAGE:
             for part, table in enumerate(self._tables):
                 if part not in self._borrowed:
-                    page = table[self.length // PAGE - self._first[part]]
+                    index = self.length // PAGE - self._first[part]
                     key = self.chain.key(part, self.length)
-                    table[self.length // PAGE - self._first[part]] = self._pages.publish(page, key)
+                    table[index] = self._pages.publish(table[index], key)
         if self.state and self.length:
-            self.state.pool.storage.copy([self.state.slot], [self.state.slot])  # out of its batch
+            # A backend may keep a running state in its batch. A copy onto itself writes it back.
+            self.state.pool.storage.copy([self.state.slot], [self.state.slot])
             self.state = self._pages.publish(self.state, self.chain.key(STATE, self.length))
+
+    def _publish_full_pages(self, part: int, numbers: range) -> list[Seal]:
+        """Give these pages their keys, and return those that are to be quantized."""
+        group = self._spec.groups[part]
+        table = self._tables[part]
+        seals = []
+        for number in numbers:
+            key = self.chain.key(part, (number + 1) * PAGE)
+            if number < group.oldest_page(self.length) and key not in self._wanted:
+                continue  # it has left the window already
+            index = number - self._first[part]
+            page = table[index]
+            if group.is_packed(number):
+                packed = self._pages.packed[part].take()
+                seals.append(Seal(part, page, self._pages.hold(packed)))
+                page = packed
+            table[index] = self._pages.publish(page, key)
+        return seals
+
+    def _slide_window(self, part: int) -> None:
+        """Let go of the pages before the window, except those that a checkpoint needs."""
+        oldest = self._spec.groups[part].oldest_page(self.length)
+        table = self._tables[part]
+        count = oldest - self._first[part]
+        for page in table[:count]:
+            if page.key in self._wanted:
+                self._kept.append(page)
+            else:
+                self._pages.release([page])
+        self._tables[part] = table[count:]
+        self._first[part] = oldest
 
     def _checkpoint_demand(self, position: int) -> list[Pool]:
         return [self._pages.states, *(self._pages.exact if position % PAGE else [])]

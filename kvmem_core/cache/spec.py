@@ -82,12 +82,13 @@ class GroupSpec:
         return self.first_position(position) // PAGE
 
     def oldest_page(self, position: int) -> int:
-        """The first page worth keeping: enough to start again where this page starts."""
+        """The first page to keep, so that a sequence can resume where its last page starts."""
         return self.first_page(position - position % PAGE)
 
     def bytes_at(self, tokens: int) -> int:
         """Memory held by a sequence of this length, between steps."""
-        first, full = self.oldest_page(tokens), tokens // PAGE
+        first = self.oldest_page(tokens)
+        full = tokens // PAGE
         packed = max(0, full - max(first, 1)) if self.bits < 16 else 0
         exact = full - first - packed + bool(tokens % PAGE)
         return packed * self.packed_bytes + exact * self.exact_bytes

@@ -85,7 +85,8 @@ def read_into(descriptor: int, buffer: Any, offset: int) -> bool:
         count = os.preadv(descriptor, [view], offset)
         if not count:
             return False
-        view, offset = view[count:], offset + count
+        view = view[count:]
+        offset += count
     return True
 
 

@@ -35,7 +35,8 @@ class ResponseStore:
         `previous` is the id of the response that it continues, and the length of that history.
         Raises StorageError if it cannot be kept.
         """
-        folder, name = self._folder, Name(namespace, new.agent)
+        folder = self._folder
+        name = Name(namespace, new.agent)
         whole = Link(name, time.time(), None, new.history, new.body)
 
         def link(sql: Connection) -> Link:
@@ -62,9 +63,9 @@ class ResponseStore:
 
         The result has the shortest history that is no longer stored, unless later ones need it.
         """
-        folder, key = self._folder, key_of(namespace, id)
+        folder = self._folder
         with folder.exclusive():
             if not (found := self.get(namespace, id, history=False)):
                 return None
-            history = folder.change(responses.remove, folder.files, key)
+            history = folder.change(responses.remove, folder.files, key_of(namespace, id))
         return StoredResponse(found.agent, found.body, history)

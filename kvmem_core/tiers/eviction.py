@@ -49,7 +49,8 @@ class Evictor:
 
     def make_room(self, demand: Demand, prefetched: ResidentBranch | None = None) -> Room:
         """Evict until the pools can meet `demand`. A prefetch costs no dirty or pinned branch."""
-        pages, saver = self._pages, self._saver
+        pages = self._pages
+        saver = self._saver
         stalled = saver.stalled_for > SAVE_PATIENCE_SECONDS
         drop_dirty = stalled and not prefetched
         # A prefetch waits for a save rather than take another pool's last spare slots. The next
