@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -69,10 +70,9 @@ class Kvmem:
 
     def __init__(self, model: str, prompts: Prompts, folder: Path, **options: Any) -> None:
         options = {"speculate": False, "disk_budget": "1TiB", "progress": False, **options}
-        self._engine, self._folder = (
-            Engine(model, cache_dir=folder, **options),
-            folder,
-        )
+        self._engine = Engine(model, cache_dir=folder, **options)
+        self._folder = folder
+        self._forks = itertools.count()
         self.instruments = Instruments(self._engine)
         self.instruments.ignore_eos()
         self._steps = self.instruments.record_steps()
@@ -82,17 +82,18 @@ class Kvmem:
     ) -> Reply:
         return self._engine.chat(messages, agent=agent, max_tokens=tokens, **options)
 
-    def _turn(self, messages: Messages, tokens: int, source: str) -> float:
+    def _turn(self, messages: Messages, agent: str, tokens: int, source: str) -> float:
         start = time.perf_counter()
-        reply = self._chat(messages, "a", tokens)
+        reply = self._chat(messages, agent, tokens)
         seconds = time.perf_counter() - start
         if reply.cache.source != source:
             raise KVMemError(f"the turn was not the one to be timed: {reply.cache.reason}")
-        self._engine.agents.delete("a")
         return seconds
 
     def cold(self, messages: Messages, tokens: int = 1) -> float:
-        return self._turn(messages, tokens, "none")
+        seconds = self._turn(messages, "a", tokens, "none")
+        self._engine.agents.delete("a")
+        return seconds
 
     def store(self, history: Messages) -> int:
         self._engine.prime(history, agent="stored")
@@ -100,14 +101,18 @@ class Kvmem:
         return self._engine.agents.get("stored").disk_bytes
 
     def resume(self, messages: Messages, source: str, tokens: int = 1) -> float:
+        # Each run gets a fork of its own, so that all start from the same history. The forks stay
+        # until `forget`, because a deletion also drops the engine's tokenized text.
         agents = self._engine.agents
-        agents.fork("stored", "a")  # so that every run starts from the same history
+        fork = f"fork-{next(self._forks)}"
+        agents.fork("stored", fork)
+        self._engine.flush()
         if source != "memory":
-            agents.evict("stored")
-            agents.evict("a")
+            for info in agents.list():
+                agents.evict(info.id)
         if source == "disk":  # not the catalog: closing it here would drop SQLite's locks
             drop_from_page_cache(self._folder / "pages")
-        return self._turn(messages, tokens, "memory" if source == "memory" else "disk")
+        return self._turn(messages, fork, tokens, "memory" if source == "memory" else "disk")
 
     def decode(
         self,
