@@ -21,7 +21,7 @@ from kvmem_core.cache.storage import Rows
 from kvmem_core.config import format_size
 from kvmem_core.errors import DamageError, InvalidRequestError, StorageError, UnknownAgentError
 from kvmem_core.options import check_name
-from kvmem_core.store import disk, manifest, models, page_file
+from kvmem_core.store import disk, images, manifest, models, page_file
 from kvmem_core.store.manifest import require, whole
 from kvmem_core.store.pages import Batch
 from kvmem_core.store.store import Save, Store
@@ -50,14 +50,17 @@ def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None
             keys = tensors.setdefault(size, [])
             rows[key] = (f"rows.{size}", len(keys))
             keys.append(key)
+        described, payloads = images.take_out([_describe(branch, rows) for branch in branches])
+        files = {digest: images.content(data) for digest, data in payloads.items()}
         contents = {
             "agent": name.agent,
             "model": vars(model),
-            "branches": [_describe(branch, rows) for branch in branches],
+            "branches": described,
         }
         header = page_file.encode_header(
             {f"tokens.{n}": ("I32", b.tokens.shape) for n, b in enumerate(branches)}
             | {f"rows.{size}": ("U8", (len(keys), size)) for size, keys in tensors.items()}
+            | {f"image.{digest}": ("U8", (len(data),)) for digest, data in files.items()}
             | {"checksum": ("U8", (_CHECKSUM_BYTES,))},
             {"format": FORMAT, "manifest": json.dumps(contents)},
         )
@@ -67,6 +70,7 @@ def export(store: Store, name: Name, path: Path, tag: str | None = None) -> None
             yield from (branch.tokens for branch in branches)
             for size, keys in tensors.items():
                 yield from _stored_rows(store, name, keys, size)
+            yield from files.values()
 
         try:
             disk.write_whole(path, _with_checksum(body()))
@@ -163,7 +167,8 @@ class _Archive:
         contents = json.loads(metadata["manifest"])
         self.agent = check_name("agent", contents["agent"])
         self.model = manifest.read_model(contents["model"])
-        self._branches = [self._branch(*pair) for pair in enumerate(contents["branches"])]
+        described = images.put_back(contents["branches"], self._image)
+        self._branches = [self._branch(*pair) for pair in enumerate(described)]
         require(self._branches)
 
     def _verify(self) -> None:
@@ -178,6 +183,12 @@ class _Archive:
         start, end = self._tensors[tensor]["data_offsets"]
         require(whole(end, 0, self.size - self._start) - start == math.prod(shape) * item_bytes)
         return self._start + whole(start, 0, end), shape
+
+    def _image(self, digest: str) -> bytes:
+        if f"image.{digest}" not in self._tensors:
+            return b""  # the agent had lost it
+        offset, (size,) = self._extent(f"image.{digest}", 1)
+        return os.pread(self._descriptor, size, offset)
 
     def _branch(self, number: int, stored: dict[str, Any]) -> tuple[Branch, list[Any]]:
         """Return a branch that has no owner or keys yet, and the place of each of its rows."""

@@ -24,8 +24,13 @@ _IDLE_SECONDS = 600
 _EVICTABLE = """id IS NOT :spare AND (agent NOT IN pins OR :crowded AND id NOT IN (
     (SELECT id FROM branches WHERE agent = b.agent ORDER BY last_used DESC),
     (SELECT id FROM branches WHERE agent = b.agent ORDER BY length DESC)))"""
-_PINNED_RESPONSES = "SELECT total(size) FROM responses WHERE agent IN pins"
-_PINNED_BYTES = f"""SELECT ({_PINNED_RESPONSES})
+_RESPONSES_IMAGES = """SELECT total(size) FROM images WHERE (agent, digest) IN
+    (SELECT r.agent, digest FROM image_refs r JOIN responses ON key = owner)"""
+_RESPONSES = f"SELECT bytes + ({_RESPONSES_IMAGES}) FROM usage WHERE kind = 'responses'"
+_PINNED_RESPONSES = f"""SELECT total(size) + ({_RESPONSES_IMAGES} AND agent IN pins)
+    FROM responses WHERE agent IN pins"""
+_PINNED_BYTES = """SELECT (SELECT total(size) FROM responses WHERE agent IN pins)
+    + (SELECT total(size) FROM images WHERE agent IN pins)
     + (SELECT total(size) FROM branches WHERE agent IN pins)
     + (SELECT total(row_bytes) FROM pages JOIN files ON files.number = file WHERE key IN
         (SELECT key FROM refs WHERE branch IN (SELECT number FROM branches WHERE agent IN pins)))"""
@@ -131,7 +136,7 @@ class Budget:
         return True
 
     def _evict_response(self, sql: Connection, kept_bytes: float) -> bool:
-        if _value(sql, "SELECT bytes FROM usage WHERE kind = 'responses'") <= kept_bytes:
+        if _value(sql, _RESPONSES) <= kept_bytes:
             return False
         query = "SELECT key FROM responses WHERE visible AND agent NOT IN pins ORDER BY time"
         if oldest := sql.execute(query).fetchone():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from kvmem_core.cache.branch import MATCHING
 from kvmem_core.cache.naming import text_hash
 from kvmem_core.errors import DamageError
-from kvmem_core.store import placement
+from kvmem_core.store import images, placement
 from kvmem_core.store.journal import StoredBranch
 from kvmem_core.store.text_files import seal, unseal
 
@@ -63,7 +63,8 @@ def summaries(sql: Connection, namespace: str | None, agent: str | None) -> list
     return sql.execute(
         f"""SELECT agent, id, tag, reason, used, (SELECT max(length) FROM {own}), count,
             (SELECT total(row_bytes) FROM pages JOIN files ON files.number = file WHERE key IN
-                (SELECT key FROM refs JOIN branches b ON branch = number WHERE b.agent = a.agent)),
+                (SELECT key FROM refs JOIN branches b ON branch = number WHERE b.agent = a.agent))
+                + (SELECT total(size) FROM images WHERE images.agent = a.agent),
             agent IN pins
         FROM ({latest} FROM branches WHERE {where or 1} GROUP BY agent) a
         WHERE used > 0 ORDER BY used DESC""",
@@ -82,6 +83,7 @@ def put_branch(sql: Connection, stored: StoredBranch, size: int) -> list[bytes]:
             resumed = ?8, reason = ?9, upload = coalesce(?10, upload), size = ?11""",
         (branch.id, *owner, branch.tag, stored.agent_salt, *state, size),
     )
+    images.set_refs(sql, branch.name.digest, branch.id, branch.messages)
     number = _number(sql, branch.id)
     old = dict(sql.execute("SELECT depth, digest FROM digests WHERE branch = ?", (number,)))
     new = [(number, *pair) for pair in enumerate(branch.digests) if old.get(pair[0]) != pair[1]]
@@ -112,7 +114,7 @@ def drop_branch(sql: Connection, id: str) -> list[bytes]:
 def drop_agent(sql: Connection, agent: str) -> None:
     for branch in recent(sql, agent):
         placement.drop_unreferenced(sql, drop_branch(sql, branch.id), agent)
-    for table in ("responses", "pins", "evicted"):
+    for table in ("responses", "images", "pins", "evicted"):
         sql.execute(f"DELETE FROM {table} WHERE agent = ?", (agent,))
 
 
@@ -155,7 +157,7 @@ def write_memo(sql: Connection, key: str, value: str) -> None:
 
 def clear(sql: Connection) -> None:
     """Forget all that can be derived from the files."""
-    for table in ("branches", "digests", "refs", "files", "pages", "responses"):
+    for table in ("branches", "digests", "refs", "files", "pages", "responses", "images"):
         sql.execute(f"DELETE FROM {table}")
 
 

@@ -10,10 +10,19 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from kvmem_core.errors import DamageError
-from kvmem_core.store import catalog, journal, page_file, placement, responses
+from kvmem_core.store import catalog, images, journal, page_file, placement, responses
 from kvmem_core.store.disk import TEMPORARY
 from kvmem_core.store.schema import SIZED
-from kvmem_core.store.text_files import AGENTS, BRANCH, MODELS, PIN, RESPONSE, DiskFiles, TextFiles
+from kvmem_core.store.text_files import (
+    AGENTS,
+    BRANCH,
+    IMAGE,
+    MODELS,
+    PIN,
+    RESPONSE,
+    DiskFiles,
+    TextFiles,
+)
 
 log = logging.getLogger("kvmem")
 
@@ -39,6 +48,7 @@ class Reindex:
                 self._files.remove(path)
             elif path.endswith((BRANCH, RESPONSE)) and present.get(path) != known.get(path):
                 self.text_file(path)
+        self._images({path: size for path, size in present.items() if path.endswith(IMAGE)})
         self._sql.execute("DELETE FROM pins")
         pinned = [(path.split("/")[1],) for path in present if path.endswith(f"/{PIN}")]
         self._sql.executemany("INSERT OR IGNORE INTO pins VALUES (?)", pinned)
@@ -78,6 +88,13 @@ class Reindex:
                 self._report(path, "a turn fails its checksum")
             self._files.write(path, b"", found.size)
         return catalog.put_branch(self._sql, found.latest, found.size)
+
+    def _images(self, sizes: dict[str, int]) -> None:
+        self._sql.execute("DELETE FROM images")
+        for path, size in sizes.items():
+            images.index(self._sql, Path(path).parent.name, Path(path).stem, size)
+        for agent in {Path(path).parent.name for path in sizes} if self.complete else ():
+            images.drop_unused(self._sql, self._files, agent)
 
     def _page_files(self, pages: Path) -> None:
         known = placement.file_sizes(self._sql)

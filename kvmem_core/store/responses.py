@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kvmem_core.cache.naming import Name, text_hash
 from kvmem_core.errors import DamageError
-from kvmem_core.store import branches
+from kvmem_core.store import branches, images
 from kvmem_core.store.text_files import RESPONSE, TextFiles, agent_path, seal, unseal
 from kvmem_core.types import StoredResponse
 
@@ -49,9 +49,13 @@ def decode(data: bytes) -> Link:
 def index(sql: Connection, key: str, link: Link, size: int) -> None:
     row = (key, link.name.digest, link.parent, link.time, link.body is not None, size)
     sql.execute("INSERT OR REPLACE INTO responses VALUES (?, ?, ?, ?, ?, ?)", row)
+    images.set_refs(sql, link.name.digest, key, link.added)
 
 
 def write(sql: Connection, files: TextFiles, key: str, link: Link) -> None:
+    added, payloads = images.take_out(link.added)
+    images.write(sql, files, link.name.digest, payloads)
+    link = link._replace(added=added)
     data = encode(link)
     files.write(path_of(link.name.digest, key), data)
     index(sql, key, link, len(data))
@@ -68,7 +72,9 @@ def read(sql: Connection, files: TextFiles, key: str, with_history: bool) -> Sto
     if not link or link.body is None:
         return None
     history = _history(files, link) if with_history else None
-    return StoredResponse(link.name.agent, link.body, history)
+    return StoredResponse(
+        link.name.agent, link.body, images.restored(files, link.name.digest, history)
+    )
 
 
 def remove(sql: Connection, files: TextFiles, key: str) -> list[Json] | None:

@@ -27,6 +27,11 @@ CREATE TABLE responses (
     size INTEGER) WITHOUT ROWID;
 CREATE INDEX responses_by_agent ON responses (agent, parent);
 CREATE INDEX responses_by_age ON responses (time);
+CREATE TABLE images (
+    agent TEXT, digest TEXT, size INTEGER, PRIMARY KEY (agent, digest)) WITHOUT ROWID;
+CREATE TABLE image_refs (
+    owner TEXT, agent TEXT, digest TEXT, PRIMARY KEY (owner, digest)) WITHOUT ROWID;
+CREATE INDEX image_refs_by_image ON image_refs (agent, digest);
 CREATE TABLE pins (agent TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE evicted (digest INTEGER PRIMARY KEY, agent TEXT, time REAL);
 CREATE INDEX evicted_by_agent ON evicted (agent);
@@ -36,7 +41,8 @@ CREATE TABLE memos (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
 CREATE TABLE usage (kind TEXT PRIMARY KEY, bytes INTEGER) WITHOUT ROWID
 """
 
-SIZED = ("files", "branches", "responses")  # triggers keep the sum of each one's sizes in `usage`
+# Triggers keep the sum of each one's sizes in `usage`.
+SIZED = ("files", "branches", "responses", "images")
 _CHANGES = {"INSERT": "new.size", "DELETE": "-old.size", "UPDATE OF size": "new.size - old.size"}
 
 STATEMENTS = [statement.strip() for statement in _TABLES.split(";")] + [
@@ -44,4 +50,9 @@ STATEMENTS = [statement.strip() for statement in _TABLES.split(";")] + [
     f"UPDATE usage SET bytes = bytes + {change} WHERE kind = '{table}'; END"
     for table in SIZED
     for event, change in _CHANGES.items()
+]
+STATEMENTS += [
+    f"CREATE TRIGGER {table}_images AFTER DELETE ON {table} BEGIN "
+    f"DELETE FROM image_refs WHERE owner = old.{column}; END"
+    for table, column in [("branches", "id"), ("responses", "key")]
 ]

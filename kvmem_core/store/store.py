@@ -21,7 +21,7 @@ from kvmem_core.errors import (
     StorageError,
     UnknownAgentError,
 )
-from kvmem_core.store import branches, catalog, models, page_file, placement
+from kvmem_core.store import branches, catalog, images, models, page_file, placement
 from kvmem_core.store.budget import Budget
 from kvmem_core.store.catalog import Version
 from kvmem_core.store.folder import CATALOG, Folder
@@ -30,7 +30,7 @@ from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.pages import Batch, StoredPages
 from kvmem_core.store.reindex import Reindex
 from kvmem_core.store.response_store import ResponseStore
-from kvmem_core.store.text_files import AGENTS, PIN, agent_path, unseal
+from kvmem_core.store.text_files import AGENTS, IMAGE, PIN, agent_path, unseal
 from kvmem_core.types import AgentInfo
 
 MEMORY_BYTES = 64 << 20  # of text, for an engine with no disk
@@ -164,10 +164,13 @@ class Store:
         return self._read(version)[0] if version else None
 
     def branches(self, name: Name) -> list[Branch]:
-        """Return the agent's branches under every model, oldest first."""
+        """Return the agent's branches under every model, oldest first, with their images."""
         versions = self._folder.query(catalog.recent, name.digest)
         read = (self._read(version)[0] for version in reversed(versions))
-        return [stored.branch for stored in read if stored]
+        restored = functools.partial(images.restored, self._files, name.digest)
+        found = (stored.branch for stored in read if stored)
+        with self._folder.storage_errors():
+            return [dataclasses.replace(b, messages=restored(b.messages)) for b in found]
 
     def save(self, save: Save) -> bool:
         """Write one piece. False if its pages were left out, since the budget cannot hold them."""
@@ -307,6 +310,11 @@ class Store:
 
         with self.exclusive():
             bad = [] if self._folder.check_catalog() else [CATALOG]
+            for path in self._files.sizes(AGENTS):
+                digest = Path(path).stem
+                if path.endswith(IMAGE) and not images.is_whole(self._files.read(path), digest):
+                    self._files.remove(path)
+                    bad.append(path)
             bad += self._folder.change(index_anew)
             names = self._folder.query(placement.file_sizes)
         damaged = [name for name in sorted(names) if not self.pages.salvage(name)]

@@ -1,4 +1,4 @@
-"""The files that are not pages. Each is made of lines: a checksum, and then a JSON value."""
+"""The files that are not pages. But for images, each is lines of a checksum and a JSON value."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ MODELS = "models"
 PIN = "pinned"
 BRANCH = ".branch"
 RESPONSE = ".response"
+IMAGE = ".image"
 
 
 def agent_path(agent: str, file: str = "") -> str:
