@@ -5,8 +5,8 @@ import os
 import typing
 import uuid
 import weakref
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from pydantic import (
     BaseModel,
@@ -20,7 +20,7 @@ from pydantic import (
 
 import kvmem
 from kvmem._engines import Backend, Lease
-from kvmem_core.config import EngineArguments
+from kvmem_core.config import Config, EngineArguments
 from kvmem_core.options import ChatArguments
 
 ModelArgument: TypeAlias = "str | os.PathLike[str] | Backend | None"
@@ -131,6 +131,33 @@ async def backend_async(settings: Settings) -> Backend:
     if settings.engine_id:
         return _passed_engine(settings, settings.engine_id)
     return settings._lease.find(_key(settings)) or await asyncio.to_thread(backend, settings)
+
+
+def sees(settings: Settings) -> bool:
+    """Whether the model takes images. Frameworks ask on the event loop, so it is not loaded."""
+    if settings.engine_id or settings.base_url:
+        return backend(settings).sees
+    from kvmem_core.model.files import peek_config
+    from kvmem_core.vision.sight import obstacle
+
+    revision = Config.parse(_given(settings, ENGINE_OPTIONS)).revision
+    return not obstacle(peek_config(settings.model, revision))
+
+
+class Facts(dict[str, Any]):
+    """What a framework may assume of a model. Those in `ASKED` are found out when they are read."""
+
+    ASKED: ClassVar[Mapping[str, Callable[[Settings], Any]]] = {}
+    settings: Settings
+
+    def __missing__(self, key: str) -> Any:
+        return self.ASKED[key](self.settings)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.ASKED or super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
 class Closing:

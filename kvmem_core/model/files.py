@@ -36,6 +36,21 @@ def locate(model: str, *, trust_remote_code: bool = False, revision: str | None 
     return folder
 
 
+def peek_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    """Read a model's config.json, and download nothing more. Loading reports any problem."""
+    import huggingface_hub
+
+    path = Path(os.path.expanduser(model), "config.json")
+    try:
+        if not path.parent.is_dir():
+            cached = huggingface_hub.try_to_load_from_cache(model, path.name, revision=revision)
+            fetch = functools.partial(huggingface_hub.hf_hub_download, revision=revision)
+            path = Path(cached if isinstance(cached, str) else fetch(model, path.name))
+        return dict(json.loads(path.read_bytes()))
+    except Exception:  # noqa: BLE001  the hub's client raises its transport's errors too
+        return {}
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that hold a model's weights. A folder may also hold those of another save.
 

@@ -50,7 +50,7 @@ class Sight:
     def __init__(self, folder: Path, config: dict[str, Any], sources: Sequence[str] = ()) -> None:
         self._folder = folder
         self.sources = sources
-        self.obstacle = _obstacle(config)  # why the model cannot see; empty if it can
+        self.obstacle = obstacle(config)  # why the model cannot see; empty if it can
         self._layouts: dict[tuple[bytes, int], Layout] = {}
         self._recent: dict[tuple[bytes, int], Processed] = {}
 
@@ -100,7 +100,8 @@ def layout_of(processed: Processed) -> Layout:
     return Layout(digest.digest(), processed.text, grids, np.split(ids, ends[:-1]))
 
 
-def _obstacle(config: dict[str, Any]) -> str:
+def obstacle(config: dict[str, Any]) -> str:
+    """Say why the model with this config cannot be shown images, if it cannot."""
     if not families.has_tower(config):
         return "only text is supported by this model"
     if not families.is_supported(config):

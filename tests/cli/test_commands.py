@@ -1,6 +1,7 @@
 """The commands, as the docs show them."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -127,3 +128,15 @@ def test_the_demo_resumes_every_agent(kvmem, tiny):
     rows = [row.split() for row in kvmem("demo", "--model", tiny()).splitlines() if " disk " in row]
     assert [row[0] for row in rows] == [f"langchain/{n}" for n in ("stock", "routes", "repairs")]
     assert all(int(row[1]) > 0.95 * int(row[3]) for row in rows)
+
+
+def test_chat_takes_a_picture_and_has_it_still_tomorrow(kvmem, seeing, tmp_path):
+    from tests.vision.pictures import noise
+
+    noise(1).save(tmp_path / "my shot.png")
+    (tmp_path / "notes.pdf").write_bytes(b"%PDF-1.7")
+    command = ("chat", "--model", seeing, "--max-tokens", "4")
+    lines = [f"/image {tmp_path}/notes.pdf", f"/image '{tmp_path}/my shot.png'", "What is this?"]
+    assert "notes.pdf is a PDF" in kvmem(*command, input="\n".join(lines))
+    assert "extends the stored conversation" in kvmem(*command, input="And now?\n")
+    assert re.search(r"\[image \w{8}\]What is this", kvmem("agents", "show", "chat"))

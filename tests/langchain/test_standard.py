@@ -1,11 +1,12 @@
 """LangChain's own conformance suites, on a real model.
 
-They skip the cases for images, audio and PDF (kvmem reads only text), for recorded HTTP traffic,
-for keys read from the environment, and for LangChain's JSON form of a model.
+They skip the cases for audio and PDF, for recorded HTTP traffic, for keys read from the
+environment, and for LangChain's JSON form of a model.
 """
 
 import re
 
+import httpx
 import pytest
 from langchain_core.exceptions import OutputParserException
 from langchain_tests.integration_tests import ChatModelIntegrationTests
@@ -13,6 +14,7 @@ from langchain_tests.unit_tests import ChatModelUnitTests
 
 from kvmem.langchain import ChatKVMem
 from tests.langchain.helpers import joined
+from tests.vision.pictures import noise, saved
 
 
 class Suite:
@@ -68,6 +70,19 @@ class Integration(Suite):
 
 
 class TestIntegration(Integration, ChatModelIntegrationTests):
+    supports_image_inputs = True
+    supports_image_tool_message = True
+
+    @pytest.fixture
+    def folder(self, smol, request, monkeypatch):
+        """The cases for images get a model that sees, and a picture that needs no download."""
+        if "image" not in request.node.name:
+            return smol
+        monkeypatch.setattr(
+            httpx, "get", lambda *_, **__: httpx.Response(200, content=saved(noise(1)))
+        )
+        return request.getfixturevalue("seeing")
+
     @property
     def chat_model_params(self):
         # Without a penalty, greedy decoding on so small a model repeats one phrase for ever.

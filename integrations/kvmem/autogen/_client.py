@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Coroutine, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
 from autogen_core import EVENT_LOGGER_NAME, CancellationToken, Component
 from autogen_core.logging import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent
@@ -24,25 +24,30 @@ from kvmem import _shapes
 from kvmem._adapter import cache_id
 from kvmem._settings import (
     Closing,
+    Facts,
     ModelArgument,
     Settings,
     backend,
     backend_async,
     request_options,
+    sees,
 )
 from kvmem.autogen import _convert, _identity
 
 T = TypeVar("T")
 
 _events = logging.getLogger(EVENT_LOGGER_NAME)
-_MODEL_INFO = ModelInfo(
-    vision=False,
-    function_calling=True,
-    json_output=True,
-    structured_output=True,
-    multiple_system_messages=True,
-    family=ModelFamily.UNKNOWN,
-)
+_MODEL_INFO = {
+    "function_calling": True,
+    "json_output": True,
+    "structured_output": True,
+    "multiple_system_messages": True,
+    "family": ModelFamily.UNKNOWN,
+}
+
+
+class _ModelInfo(Facts):
+    ASKED: ClassVar = {"vision": sees}  # without it, an agent takes the images out of its messages
 
 
 class Config(Settings):
@@ -171,7 +176,9 @@ class KVMemChatCompletionClient(ChatCompletionClient, Component[Config], Closing
 
     @property
     def model_info(self) -> ModelInfo:
-        return _MODEL_INFO | (self._config.model_info or {})  # type: ignore[return-value]
+        info = _ModelInfo(_MODEL_INFO | (self._config.model_info or {}))
+        info.settings = self._config
+        return cast(ModelInfo, info)
 
     @property
     def capabilities(self) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from kvmem import InvalidRequestError, Reply, _shapes
+from kvmem import InvalidRequestError, Reply, _shapes, image_block
 from kvmem.crewai import _thoughts
 
 _MESSAGE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
@@ -23,11 +23,17 @@ def copy_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[dict[str,
 
 def _copy(message: Mapping[str, Any]) -> dict[str, Any]:
     copy = {key: message[key] for key in _MESSAGE_KEYS if key in message}
-    if message.get("files"):  # the engine refuses them, or notes that they were left out
+    if message.get("files"):
         content = copy.get("content") or ""
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        copy["content"] = [*blocks, *({"type": "file"} for _ in message["files"])]
+        copy["content"] = [*blocks, *map(_file_block, message["files"].values())]
     return copy
+
+
+def _file_block(file: Any) -> dict[str, Any]:
+    """The engine refuses a file that is no image, or notes that it was left out."""
+    is_image = getattr(file, "content_type", "").startswith("image/")
+    return image_block(file.read()) if is_image else {"type": "file"}
 
 
 def to_prompt(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -29,6 +29,7 @@ from kvmem._settings import (
     backend,
     backend_async,
     request_options,
+    sees,
     with_engine_id,
 )
 from kvmem.crewai import _convert, _identity, _thoughts
@@ -191,6 +192,9 @@ class KVMemLLM(Settings, BaseLLM, Closing):  # type: ignore[misc]
 
     def supports_function_calling(self) -> bool:
         return self.native_tools
+
+    def supports_multimodal(self) -> bool:
+        return sees(self)
 
     def get_context_window_size(self) -> int:
         size = self.context_window_size or self.engine.context_length

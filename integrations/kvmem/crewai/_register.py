@@ -33,9 +33,23 @@ def register() -> None:
     llm_utils._llm_via_environment_or_fallback = _default_llm
     Converter._create_instructor = _create_instructor  # type: ignore[method-assign, assignment]
     Crew._handle_crew_planning = _plan  # type: ignore[method-assign, assignment]
+    _accept_images()
     keep_memory_local()
     keep_knowledge_local()
     register_hook(InterceptionPoint.EXECUTION_START, _before_kickoff)
+
+
+def _accept_images() -> None:
+    """CrewAI goes by a provider's name. For an unknown one, it offers a tool that reads base64."""
+    try:
+        from crewai_files.processing import constraints
+    except ImportError:
+        return
+    images = constraints.ImageConstraints(max_size_bytes=32 << 20)
+    constraints._PROVIDER_CONSTRAINTS_MAP["kvmem"] = constraints.ProviderConstraints(
+        "kvmem", images
+    )
+    constraints.get_constraints_for_provider.cache_clear()
 
 
 def _default_llm() -> Any:

@@ -14,7 +14,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from kvmem._shapes import image_block, to_content, tool_call
+from kvmem._shapes import to_content, tool_call
 from kvmem.langchain._errors import InvalidRequestError
 from kvmem.langchain._replies import UNPARSED
 
@@ -84,12 +84,8 @@ def _block(block: str | dict[str, Any]) -> dict[str, Any]:
             return {"type": "text", "text": text}
         case {"type": kind, "text": str(text)} if kind in _TEXT:
             return {"type": "text", "text": text}
-        case {"type": "image", "url": str(url)}:
-            return image_block(url)
-        case {"type": "image", "base64": str(data), "mime_type": str(media_type)}:
-            return image_block(f"data:{media_type};base64,{data}")
-        case {"type": "image_url", "image_url": image}:
-            return {"type": "image_url", "image_url": image}
+        case {"type": "image" | "image_url" | "input_image"}:  # the engine knows each spelling
+            return {**block.get("extras", {}), **block}
         case {"type": "text-plain"}:  # a file that is not given as text
             return {"type": "file"}
     return {"type": block.get("type")}

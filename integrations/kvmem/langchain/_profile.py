@@ -1,10 +1,9 @@
 """What LangChain may assume of the model."""
 
-from typing import Any
+from typing import ClassVar
 
-from kvmem._settings import Settings, backend
+from kvmem._settings import Facts, backend, sees
 
-_LIMIT = "max_input_tokens"
 CAPABILITIES = {
     "text_inputs": True,
     "text_outputs": True,
@@ -12,25 +11,17 @@ CAPABILITIES = {
     "tool_calling": True,
     "tool_choice": True,
     "structured_output": True,
-    "image_inputs": False,
     "audio_inputs": False,
     "video_inputs": False,
     "pdf_inputs": False,
 }
 
 
-class Profile(dict[str, Any]):
+class Profile(Facts):
     """A profile that loads the model when `max_input_tokens` is read, and not before."""
 
-    settings: Settings
-
-    def __missing__(self, key: str) -> int:
-        if key != _LIMIT:
-            raise KeyError(key)
-        return backend(self.settings).context_length
-
-    def __contains__(self, key: object) -> bool:
-        return key == _LIMIT or super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+    ASKED: ClassVar = {
+        "max_input_tokens": lambda settings: backend(settings).context_length,
+        "image_inputs": sees,
+        "image_tool_message": sees,
+    }
