@@ -10,6 +10,7 @@ from kvmem_core.vision.family import Family
 _FAMILIES = {
     "gemma3": ("gemma3", "Gemma3"),
     "gemma4": ("gemma4", "Gemma4"),
+    "gemma4_unified": ("gemma4_unified", "Gemma4Unified"),
     "idefics3": ("smolvlm", "SmolVLM"),
     "qwen3_5": ("qwen", "Qwen"),
     "qwen3_5_moe": ("qwen", "Qwen"),
