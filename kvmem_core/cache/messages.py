@@ -23,6 +23,12 @@ def _block_text(block: dict[str, Any]) -> str:
     return block.get("text", f"[{block['type']}]")
 
 
+def images_of(message: Message) -> list[str]:
+    content = message.get("content")
+    blocks = content if isinstance(content, list) else ()
+    return [_block_text(block) for block in blocks if "image_url" in block]
+
+
 def calls_of(message: Message) -> list[Any]:
     return [call.get("function") for call in message.get("tool_calls") or ()]
 

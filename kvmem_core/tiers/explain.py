@@ -14,6 +14,7 @@ from kvmem_core.cache.messages import (
     Messages,
     calls_of,
     find_reply,
+    images_of,
     options_of,
     stable_messages,
     text_of,
@@ -197,6 +198,8 @@ def _change(before: Message, after: Message) -> str | None:
     texts = [text_of(before), text_of(after)]
     if before["role"] != after["role"]:
         return "had another role before"
+    if images_of(before) != images_of(after):
+        return "has other images"
     if texts[0] != texts[1]:
         common = os.path.commonprefix(texts)  # noqa: RUF071  by characters, on purpose
         return f"differs at character {len(common)}"

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import transformers
 
 from kvmem_core.backends.interface import Array, Backend
 from kvmem_core.prompt import BothWays
@@ -62,6 +61,8 @@ class Family(abc.ABC):
     both_ways: BothWays = None
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        import transformers  # not before mlx-lm, which silences its advice to install PyTorch
+
         self.folder = folder
         self.config = config  # the model's config.json
         # The same, with the defaults that the file leaves out.

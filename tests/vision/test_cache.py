@@ -76,6 +76,7 @@ def test_a_picture_that_an_edit_moves_is_not_looked_at_again(engine):
     before = tiles_run(engine)
     moved = ask(engine, [user("one", "two", noise(7))], agent="window")
     assert tiles_run(engine) == before
+    assert "messages[0] (user) has other images" in moved.cache.reason
     cold = ask(engine, [user("one", "two", noise(7))], cache_salt="stranger")
     assert tiles_run(engine) == before + TILES
     assert distance(moved, cold) < BOUNDS[16]
