@@ -76,7 +76,10 @@ def _anchor(start: str) -> str:
 
 
 def _after(anchor: str) -> str:
-    text = anchor[-_ANCHOR_CHARS:].rpartition(_MOVED)[2]
+    text = anchor.rpartition(_MOVED)[2]
+    if len(text) > _ANCHOR_CHARS:
+        end = text[-_ANCHOR_CHARS:]
+        text = end.partition(" ")[2] or end  # it reads better from the start of a word
     return f"(?<={_literal(text)})" if text else "^"
 
 
