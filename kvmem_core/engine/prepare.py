@@ -18,10 +18,10 @@ from kvmem_core.chat.prompt.prompt import ChatPrompt
 from kvmem_core.chat.prompt.volatile import arguments_for
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
-from kvmem_core.engine.gil import sharing_the_gil
 from kvmem_core.engine.request import Priority, Request
 from kvmem_core.engine.transcript import Transcript
 from kvmem_core.errors import ContextLengthError, InvalidRequestError, PromptOverBudgetError
+from kvmem_core.gil import sharing_the_gil
 from kvmem_core.model.model import Model
 from kvmem_core.model.sampling import Sampler
 from kvmem_core.options import Messages, Options

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from kvmem_core.engine.gil import sharing_the_gil
+from kvmem_core.gil import sharing_the_gil
 
 if TYPE_CHECKING:
     from kvmem_core.chat.format import ChatFormat

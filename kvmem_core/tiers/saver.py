@@ -18,6 +18,7 @@ from kvmem_core.cache.keys import is_page
 from kvmem_core.cache.pages import Pages
 from kvmem_core.cache.pool import Page
 from kvmem_core.errors import StorageError
+from kvmem_core.gil import sharing_the_gil
 from kvmem_core.store.models import ModelRecord
 from kvmem_core.store.store import Batch, Save, Store
 from kvmem_core.threads import Background, Post
@@ -188,6 +189,7 @@ class Saver:
             epoch=job.receipt.epoch,
         )
 
+        @sharing_the_gil()
         def write() -> _Written:
             shortage = "" if self._store.save(save) else self._store.budget.shortage()
             assumed = job.assumed if save.last else []

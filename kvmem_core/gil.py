@@ -1,4 +1,4 @@
-"""Rendering a prompt without keeping the GIL from the worker.
+"""Rendering or saving a conversation without keeping the GIL from the worker.
 
 A step lets go of the GIL several times. While another thread runs Python, the worker then waits
 a whole switch interval, 5 ms by default, to get it back each time. A long conversation takes tens
