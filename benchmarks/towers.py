@@ -5,7 +5,8 @@
 
 `--qwen` runs Qwen3.5-4B's shapes with random weights, and needs no download.
 `--transformers` is for SmolVLM, and needs the torch that `python3 run slow` installs. It gets the
-tiles that kvmem chose, and runs in float32 and in bfloat16. No model's load is timed.
+tiles that kvmem chose, and runs in float32, and in bfloat16 too where the CPU has that.
+No model's load is timed.
 """
 
 import argparse
@@ -22,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import transformers
 from mlx.utils import tree_flatten
 from PIL import Image, ImageDraw, ImageFont
 
@@ -31,8 +31,7 @@ from benchmarks.common import never_stop, publish, turn
 from kvmem import Engine
 from kvmem_core.bench.report import compared
 from kvmem_core.model.files import locate
-from kvmem_core.vision import qwen
-from tests.vision.families import KINDS, write_settings
+from tests.vision.families import KINDS, tower_weights, write_settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What is on this screen?"
@@ -48,13 +47,12 @@ def write_qwen(folder: Path, bits: int | None) -> None:
     tiny = KINDS["qwen3_5"]
     config = tiny.config | shapes.SHAPES["qwen3.5-4b"] | {"vision_config": _QWEN_TOWER}
     model, config = shapes.build(config, bits)
-    tower = qwen._Tower(transformers.Qwen3_5Config.from_dict(config))
-    tower.set_dtype(mx.bfloat16)
-    weights = tree_flatten(model.parameters()) + tree_flatten(tower.parameters(), ".vision_tower")
+    weights = dict(tree_flatten(model.parameters()))
+    weights |= {name: w.astype(mx.bfloat16) for name, w in tower_weights(config).items()}
     write_settings(
         folder, tiny._replace(config=config, processor=tiny.processor | {"patch_size": 16})
     )
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(weights))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
 
 
 def screenshot(size: tuple[int, int], seed: int) -> list[dict[str, Any]]:

@@ -31,7 +31,8 @@ def main() -> None:
     folder, conversations, tokens, prompt_tokens = json.load(sys.stdin)
     processor = same_tiles(folder, conversations[0], prompt_tokens)
     results = {}
-    for dtype in (torch.float32, torch.bfloat16):
+    native = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # elsewhere it is far slower
+    for dtype in (torch.float32, torch.bfloat16) if native else (torch.float32,):
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         times = []
         for messages in copy.deepcopy(conversations):

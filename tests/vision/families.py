@@ -1,15 +1,21 @@
 """Each family that sees, at a tiny size, in files like those that its publisher ships."""
 
 import base64
+import copy
 import io
 import json
 from pathlib import Path
 from typing import NamedTuple
 
+import mlx.core as mx
 import numpy as np
+import transformers
+from mlx.utils import tree_flatten
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from kvmem_core.model.weights import _classes
+from kvmem_core.vision import gemma4, qwen
 from tests.chat.families import TEMPLATES
 from tests.tiny import VOCABULARY
 
@@ -173,6 +179,25 @@ def write_settings(folder, kind):
     (folder / "preprocessor_config.json").write_text(json.dumps(kind.processor))
     (folder / "config.json").write_text(json.dumps(kind.config))
     return folder
+
+
+def tower_weights(config):
+    """Random weights for a tower of Qwen or Gemma 4, as mlx-community names them."""
+    module = qwen if config["model_type"].startswith("qwen") else gemma4
+    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    weights = tree_flatten(module._Tower(settings).parameters())
+    return {f"vision_tower.{name}": weight for name, weight in weights}
+
+
+def build(folder, name, tower=True):
+    """Write a model of Qwen or Gemma 4 without torch, and return its folder as a string."""
+    config = copy.deepcopy(KINDS[name].config)
+    model_class, args_class = _classes(config)
+    mx.random.seed(0)
+    weights = dict(tree_flatten(model_class(args_class.from_dict(config)).parameters()))
+    weights |= tower_weights(KINDS[name].config) if tower else {}
+    mx.save_safetensors(str(write_settings(folder, KINDS[name]) / "model.safetensors"), weights)
+    return str(folder)
 
 
 def picture(width, height, seed=0):

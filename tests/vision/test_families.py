@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from kvmem import Engine, UnsupportedModelError
 from kvmem_core.prompt import Placeholder, Prompt
 from kvmem_core.vision.families import load_family
-from tests.vision.families import KINDS, write_settings
+from tests.helpers import ROUNDING, follow_up, record_batches
+from tests.tiny import ask, distributions, text
+from tests.vision.families import KINDS, build, picture, user, write_settings
 
 SHAPES = [(1, 1), (3, 3), (3, 40), (5000, 1), (2, 900), (33, 31), (400, 250)]
 
@@ -60,3 +63,35 @@ def test_an_image_that_attends_both_ways_is_a_chunk_of_its_own():
     assert prompt.run_length(330, 54) == 54
     assert prompt.longest_chunk(256) == 384
     assert prompt.longest_chunk(2048) == 2048
+
+
+def test_an_image_longer_than_the_chunk_is_fed_whole(tmp_path):
+    folder = build(tmp_path / "model", "gemma4")
+    with Engine(folder, cache_dir=tmp_path / "cache", prefill_chunk=64) as engine:
+        batches = record_batches(engine)
+        ask(engine, [user(text(30), picture(96, 70), "What is it?")], reasoning=False)
+    assert batches[:2] == [[(0, 38)], [(38, 130)]]
+
+
+def test_a_hybrid_resumes_just_before_a_screenshot_that_is_dropped(tmp_path):
+    folder = build(tmp_path / "model", "qwen3_5")
+    before = text(200)
+    with Engine(folder, cache_dir=tmp_path / "cache", kv_bits=16) as engine:
+        messages = [user(before, picture(40, 32), "What is it?")]
+        for seed in (1, 2):
+            reply = ask(engine, messages, agent="a")
+            messages = follow_up(messages, reply, user(picture(40, 32, seed), text(20))["content"])
+        messages[0] = user(before, "What is it?")
+        resumed = ask(engine, messages, agent="a")
+        cold = ask(engine, messages, agent="b", cache_salt="apart")
+    assert resumed.usage.cached_tokens >= len(before)
+    assert cold.usage.cached_tokens == 0
+    np.testing.assert_allclose(distributions(resumed), distributions(cold), atol=ROUNDING)
+
+
+def test_files_without_the_tower_serve_text_and_name_what_is_missing(tmp_path):
+    folder = build(tmp_path / "model", "qwen3_5", tower=False)
+    with Engine(folder, cache_dir=tmp_path / "cache") as engine:
+        with pytest.raises(UnsupportedModelError, match="lack the vision tower's weight"):
+            ask(engine, [user(picture(40, 32), "What is it?")])
+        assert ask(engine, [user("Hello")]).usage.completion_tokens

@@ -181,12 +181,12 @@ def test_mlx_communitys_layout_plain_and_quantized(published, tmp_path, name):
     )
 
 
+@pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", ["gemma4_e", "gemma4_12b", "gemma3", "qwen3_vl"])
-def test_weights_of_16_bits(published, tmp_path, name):
-    """The portable kernels compute in the weights' own dtype, as a GPU does."""
+def test_weights_of_16_bits(published, tmp_path, name, kernels):
     weights = {n: w.astype(mx.bfloat16) for n, w in community_weights(published / name).items()}
     folder = copy_with(published / name, tmp_path / "model", weights)
-    with opened(folder, tmp_path / "cache", kernels="portable") as engine:
+    with opened(folder, tmp_path / "cache", kernels=kernels) as engine:
         got = distributions(ask(engine, CASES["other question"], max_tokens=1))
     expected = np.load(folder / "expected.npz")["other question"][:1]
     assert distance(got, expected) < 0.06
