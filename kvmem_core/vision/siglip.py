@@ -68,6 +68,8 @@ class Siglip(nn.Module):
     def run(self, pixels: np.ndarray, device: Device) -> Generator[None, None, Array]:
         """From `[3, side, side]` pixels to `[patches, width]`, a layer at a time."""
         side = pixels.shape[-1] // self.patch
+        used = side * self.patch  # of SmolVLM 2.2B's 384 pixels, the last 6 fill no patch
+        pixels = pixels[:, :used, :used]
         patches = pixels.reshape(3, side, self.patch, side, self.patch).transpose(1, 3, 0, 2, 4)
         x = self.embeddings["patch_embedding"](device.pixels(patches.reshape(side**2, -1)))
         x = x + self.embeddings["position_embedding"](mx.arange(side**2))

@@ -45,18 +45,18 @@ _EXPERTS = json.loads("""{
     "norm_topk_prob": true}""")
 
 
-def _smolvlm(model_type, template):
+def _smolvlm(model_type, template, tile, tiles, fold):
     places = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     controls = ["<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
-    sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 48}}
+    sizes = {"size": {"longest_edge": tile * tiles}, "max_image_size": {"longest_edge": tile}}
     config = {
         "model_type": model_type,
         "image_token_id": 259,
         "pad_token_id": 0,
-        "scale_factor": 2,
+        "scale_factor": fold,
         "tie_word_embeddings": False,
         "text_config": _TEXT | {"model_type": "llama", "rope_theta": 100000},
-        "vision_config": _VISION | {"image_size": 48},
+        "vision_config": _VISION | {"image_size": tile},
     }
     return Kind(template, [*controls, "<|im_start|>", *places], {}, _CENTRED | sizes, config)
 
@@ -137,8 +137,8 @@ _LARGE_GEMMA = json.loads("""{
     "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}""")
 
 KINDS = {
-    "smolvlm": _smolvlm("idefics3", "smolvlm"),
-    "smolvlm2": _smolvlm("smolvlm", "smolvlm_v2"),
+    "smolvlm": _smolvlm("idefics3", "smolvlm", tile=48, tiles=2, fold=2),
+    "smolvlm2": _smolvlm("smolvlm", "smolvlm_v2", tile=110, tiles=1, fold=3),  # 27.5 patches
     "qwen3_5": _qwen("qwen3_5", "qwen3_5_nothink", _QWEN3_5, [], tied=True),
     "qwen3_6_moe": _qwen("qwen3_5_moe", "qwen3_6", _QWEN3_5 | _EXPERTS, []),
     "gemma4_e": _gemma4(
