@@ -120,49 +120,48 @@ def test_two_pictures_are_told_apart(served, way):
         assert all(words.lower() in answer.lower() for words, answer in answers.items())
 
 
-@pytest.fixture
-def random_model(served):
-    if served.real:
-        pytest.skip("the answers play no part")
-    return served
+tiny_only = pytest.mark.parametrize("served", ["tiny"], indirect=True)
 
 
-def test_a_tool_result_has_its_picture_in_every_protocol(random_model):
+@tiny_only
+def test_a_tool_result_has_its_picture_in_every_protocol(served):
     png = saved(noise(3))
     call = {"id": "1", "type": "function", "function": {"name": "shot", "arguments": "{}"}}
     result = user(png) | {"role": "tool", "tool_call_id": "1"}
     start = {"role": "user", "content": "Look."}
     messages = [start, {"role": "assistant", "tool_calls": [call]}, result]
-    usage = post(random_model, "chat/completions", messages=messages)["usage"]
+    usage = post(served, "chat/completions", messages=messages)["usage"]
     cached = usage["prompt_tokens"] // 64 * 64
 
     output = [{"type": "input_image", "image_url": data_url(png)}]
     items = [start, {"type": "function_call", "call_id": "1", "name": "shot", "arguments": "{}"}]
     items.append({"type": "function_call_output", "call_id": "1", "output": output})
-    first = post(random_model, "responses", input=items)
+    first = post(served, "responses", input=items)
     assert first["usage"]["input_tokens_details"]["cached_tokens"] >= cached
-    later = post(random_model, "responses", input="More.", previous_response_id=first["id"])
+    later = post(served, "responses", input="More.", previous_response_id=first["id"])
     assert later["usage"]["input_tokens_details"]["cached_tokens"] > cached
 
     use = {"type": "tool_use", "id": "1", "name": "shot", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [anthropic_block(png)]}
     messages = [start, {"role": "assistant", "content": [use]}, user(result)]
-    usage = post(random_model, "messages", messages=messages)["usage"]
+    usage = post(served, "messages", messages=messages)["usage"]
     assert usage["cache_read_input_tokens"] >= cached
 
 
 @pytest.mark.slow
-def test_fifty_screenshots_fit_a_request(random_model):
+@tiny_only
+def test_fifty_screenshots_fit_a_request(served):
     png = saved(noise(4))
     padded = [png + bytes([number]) * (1 << 20) for number in range(50)]
-    body = post(random_model, "chat/completions", messages=[user(*padded)], image_tokens=1)
+    body = post(served, "chat/completions", messages=[user(*padded)], image_tokens=1)
     assert body["usage"]["prompt_tokens"] > 50 * 16
 
 
-def test_whether_a_model_sees_is_known_without_loading_it(random_model, seeing, tiny):
+@tiny_only
+def test_whether_a_model_sees_is_known_without_loading_it(served, seeing, tiny):
     from kvmem.autogen import KVMemChatCompletionClient
 
-    assert random_model.http.get("/v1/models").json()["data"][0]["sees"] is True
+    assert served.http.get("/v1/models").json()["data"][0]["sees"] is True
     for folder, sees in [(seeing, True), (tiny(), False)]:
         client = KVMemChatCompletionClient(folder)
         assert client.model_info["vision"] is sees
