@@ -37,7 +37,7 @@ def test_narrow_rope_rotates_many_rows_as_mlx_does_on_the_cpu(device, channels):
 
 @pytest.mark.skipif(not mx.cuda.is_available(), reason="the emulator refuses no launch")
 def test_a_batch_that_cuda_refuses_does_not_fail_its_requests(tiny, stock, monkeypatch):
-    monkeypatch.setattr(layers, "_WIDE_ROPE", 0)  # so MLX's RoPE asks for too deep a block
+    monkeypatch.setattr("kvmem_core.backends.shared.rope._WIDE_ROPE", 0)  # so blocks get too deep
     folder = tiny("qwen2", dtype="float16", seed=3)
     prompts = [conversation(text(100, seed), "so") for seed in range(2)]
     with Engine(folder, disk_budget=0, kernels="cuda", kv_bits=16) as engine:

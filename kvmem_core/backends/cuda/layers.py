@@ -20,9 +20,8 @@ from kvmem_core.backends.cuda.linear import MAX_TOKENS, Products
 from kvmem_core.backends.cuda.replay import recording
 from kvmem_core.backends.interface import Switch
 from kvmem_core.backends.shared.rebind import mix_in
+from kvmem_core.backends.shared.rope import widen_narrow_rope
 from kvmem_core.backends.shared.weights import expert_layers
-
-_WIDE_ROPE = 32  # channels
 
 # Layers of one module with these names usually get the same input.
 _SIBLINGS = [
@@ -121,31 +120,6 @@ def _stage(
     return [y + layer.bias[indices] if "bias" in layer else y for layer, y in results]
 
 
-class _NarrowRope:
-    """Keeps MLX's RoPE kernel within CUDA's limits where fewer than 32 channels rotate.
-
-    MLX fills a block of 1,024 threads along pairs of channels, then tokens, and then rows. With few
-    channels and one token a row, more than the 64 threads that CUDA allows fall on the last axis.
-    Repeating each row's token moves them to the second.
-    """
-
-    _repeats: int
-
-    def __call__(self, x: mx.array, *args: Any, **options: Any) -> mx.array:
-        rotate = super().__call__  # type: ignore[misc]
-        if x.shape[-2] > 1 or x.size // x.shape[-1] <= 64 or recording.current.get():
-            return rotate(x, *args, **options)
-        return rotate(mx.repeat(x, self._repeats, axis=-2), *args, **options)[..., :1, :]
-
-
-def _adopt_rope(module: Any) -> None:
-    if any(word in type(module).__name__.lower() for word in ("rope", "rotary")):
-        channels = getattr(module, "dims", None) or getattr(module, "dim", _WIDE_ROPE)
-        if channels < _WIDE_ROPE:
-            mix_in(module, _NarrowRope)
-            vars(module)["_repeats"] = _WIDE_ROPE >> (channels.bit_length() - 1)
-
-
 _STAND_INS = {
     nn.Linear: _Linear,
     nn.QuantizedLinear: _Linear,
@@ -156,8 +130,7 @@ _STAND_INS = {
 
 def accelerate(model: Any, device: Device) -> Switch:
     """Change this instance in place."""
-    for module in model.modules():
-        _adopt_rope(module)
+    widen_narrow_rope(model)
     switch = Switch()
     modules = model.modules() if device.mma else []
     # mxfp4's scales do not tell the dtype of the activations.

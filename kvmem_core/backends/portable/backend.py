@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from kvmem_core.backends import device
-from kvmem_core.backends.interface import Backend, Verdict
+from kvmem_core.backends.interface import Backend, Switch, Verdict
 from kvmem_core.backends.memory import wiring
 from kvmem_core.backends.memory.allowance import Resident
 from kvmem_core.backends.portable.group import METHODS, PortableKernels
 from kvmem_core.backends.portable.pools import Method, Queries
 from kvmem_core.backends.portable.tuning import Candidates, decide
+from kvmem_core.backends.shared.rope import widen_narrow_rope
 from kvmem_core.backends.shared.states import ArrayStates
 from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
 
@@ -32,6 +34,11 @@ class PortableBackend(Backend):
 
     def kernels(self, spec: GroupSpec) -> PortableKernels:
         return PortableKernels(spec, functools.partial(self._choose, spec))
+
+    def adopt(self, module: Any) -> Switch:
+        if device.kind() == "cuda":
+            widen_narrow_rope(module)
+        return Switch()
 
     def states(self, fields: Sequence[Field]) -> ArrayStates:
         return ArrayStates(fields)
