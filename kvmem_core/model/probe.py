@@ -19,7 +19,8 @@ _Steps = list[list[tuple[int, int, int]]]
 # two decodes at different positions.
 _STEPS = [[(0, 0, 4)], [(1, 0, 2)], [(0, 4, 5), (1, 2, 7)], [(0, 5, 6), (1, 7, 8)]]
 _LENGTH = 8
-_LONG_STEPS = [[(sequence, 0, _LENGTH) for sequence in range(3)]]  # the third repeats the first
+_MOST_SEQUENCES = 5  # copies of the two, for a pass that takes the kernels of a chunk
+_LONG_STEPS = [[(sequence, 0, _LENGTH) for sequence in range(_MOST_SEQUENCES)]]
 # Each row is (cached tokens, new tokens): decodes beside a chunk, and then a decode alone.
 _PACKED_BATCHES = [(150, 1), (140, 1), (130, 12)], [(150, 1)]
 _SAMPLED_LOGITS = 32
@@ -87,7 +88,7 @@ class Probe:
 
     def _check_logits(self, network: Network, steps: _Steps) -> None:
         for kernels in network.kernels:
-            kernels.exact.resize(3)
+            kernels.exact.resize(_MOST_SEQUENCES)
         dtypes = {group.dtype for group in network.spec.groups}
         tolerance = _FLOAT32_TOLERANCE if dtypes == {"float32"} else _TOLERANCE
         # Rounding can tip a token to another expert, which moves its logits as a fault would. A

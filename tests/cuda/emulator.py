@@ -17,6 +17,7 @@ import numpy as np
 
 from kvmem_core.backends.cuda import driver, nvrtc, stream
 from kvmem_core.backends.cuda.jit import Kernel
+from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from tests.metal.checker import CLANG, run
 
 HERE = Path(__file__).parent
@@ -111,6 +112,7 @@ def install(monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", _call)
     monkeypatch.setattr(Kernel, "prepared", _prepared)
     monkeypatch.setattr(nvrtc, "version", lambda: "none")
+    monkeypatch.setattr(GraphReplayer, "takes_chunks", False)  # that probe takes seconds here
     monkeypatch.setattr(stream, "Stream", _Stream)
     monkeypatch.setattr(driver, "current_device", lambda: DEVICE)
     monkeypatch.setattr(driver, "pinned_bytes", lambda size: np.zeros(size, np.uint8))

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from kvmem import Engine
+from kvmem_core.backends.cuda import matmul
 from kvmem_core.backends.cuda.replay import program
 from kvmem_core.backends.cuda.replay.recording import Frame
+from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.replay.trace import trace
 from kvmem_core.engine import speculation
 from tests.helpers import check, follow_up, inside, together
@@ -144,3 +146,20 @@ def test_a_wrong_replay_fails_the_probe_and_the_replies_are_right(tiny, monkeypa
     assert "differ from mlx-lm's" in line
     with mx.stream(mx.cpu):
         assert exact_stock(folder).error(prompt, reply) < 0.02
+
+
+@pytest.mark.slow
+def test_a_wrong_product_for_chunks_fails_the_probe(tiny, monkeypatch):
+    def too_few_tokens(*args):
+        right = command(*args)
+        *outputs, tokens, inputs = right.scalars
+        return right._replace(scalars=[*outputs, tokens // 4, inputs])
+
+    command = matmul.command
+    monkeypatch.setattr(GraphReplayer, "takes_chunks", True)
+    folder = tiny("qwen3", dtype="float16", bits=4)
+    with Engine(folder, disk_budget=0, kernels="cuda") as engine:
+        assert inside(engine, lambda core: core.model.route.replays)
+    monkeypatch.setattr(matmul, "command", too_few_tokens)
+    with Engine(folder, disk_budget=0, kernels="cuda") as engine:
+        assert not inside(engine, lambda core: core.model.route.replays)

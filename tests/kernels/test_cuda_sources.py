@@ -52,5 +52,5 @@ def test_the_other_kernels_compile_for_ampere(tmp_path):
 def test_the_weight_products_compile_for_ampere(tmp_path, dtype, group, count):
     device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
     kernel = linear_kernel(device, Format(dtype, 4096, group), count, MAX_TOKENS, count > 1)
-    long = matmul_kernel(device, Format(dtype, 4096, group), count, 64)
+    long = matmul_kernel(device, Format(dtype, 4096, group), count)
     compile_together([kernel, long], "sm_86", tmp_path)

@@ -124,7 +124,7 @@ class Products:
         """List the kernel of each size."""
         product = self._device, self._form, len(self._outputs)
         kernels = [linear_kernel(*product, size) for size in SIZES]
-        return kernels + [matmul.matmul_kernel(*product, size) for size in matmul.SIZES]
+        return [*kernels, matmul.matmul_kernel(*product)]
 
     def look_up(self, tokens: mx.array) -> mx.array:
         """Return the only matrix's rows for `[rows, 1]` tokens, as an embedding does."""

@@ -10,34 +10,35 @@ from kvmem_core.backends.cuda.formats import Format, each_matrix, format_kernel
 from kvmem_core.backends.cuda.jit import Kernel
 from kvmem_core.backends.cuda.replay.recording import Command, Frame
 
-MIN_TOKENS = 17  # for fewer, `linear.cu` is faster
-SIZES = (32, 64)  # tokens of a block
+MIN_TOKENS = 33  # for fewer, `linear.cu` serves
 
+_TOKENS = 64  # of a block
 _ROWS = 128  # outputs of a block
-_RESIDENT = 3  # blocks on a processor
+_RESIDENT = 2  # blocks on a processor. A third would spill registers.
 _MOST_SHARES = 8  # of the inputs. One block adds up all their sums.
 _LEAST_INPUTS = 256  # of a share
+_PREFETCH_BYTES = 512  # of each row
 
 
 @cache
-def matmul_kernel(device: Device, form: Format, count: int, tokens: int) -> Kernel:
-    """Make the kernel for `count` matrices, and blocks of this many tokens."""
+def matmul_kernel(device: Device, form: Format, count: int) -> Kernel:
+    """Make the kernel for `count` matrices."""
     turn_bytes = 256 if form.group else 128  # of one token's inputs
     return format_kernel(
         device,
         "matmul",
         form,
-        {"TOKENS": tokens},
+        {"TOKENS": _TOKENS, "PREFETCH_BYTES": _PREFETCH_BYTES},
         each_matrix(count),
         threads=128,
-        resident=_RESIDENT if form.group and form.bits <= 4 else 2,  # wide weights take registers
-        shared=2 * tokens * (turn_bytes + 64),
+        resident=_RESIDENT,
+        shared=2 * _TOKENS * (turn_bytes + 64),
     )
 
 
 def scratch_bytes(device: Device) -> int:
     """Return the size of `Frame.scratch`, which must start as zeros."""
-    return _counter_bytes(device) + _RESIDENT * device.processors * _ROWS * max(SIZES) * 4
+    return _counter_bytes(device) + _RESIDENT * device.processors * _ROWS * _TOKENS * 4
 
 
 def _counter_bytes(device: Device) -> int:
@@ -46,14 +47,13 @@ def _counter_bytes(device: Device) -> int:
 
 def command(device: Device, form: Format, outputs: tuple[int, ...], frame: Frame) -> Command:
     """Plan a launch. The tokens and the matrices follow its inputs."""
-    tokens = SIZES[frame.rows > SIZES[0]]
     row_blocks = sum(-(-count // _ROWS) for count in outputs)
-    token_blocks = -(-frame.rows // tokens)
+    token_blocks = -(-frame.rows // _TOKENS)
     # A matrix with few outputs would leave most processors idle, so its inputs are shared out too.
     room = _RESIDENT * device.processors // (row_blocks * token_blocks)
     shares = max(1, min(room, _MOST_SHARES, form.inputs // _LEAST_INPUTS))
     return Command(
-        matmul_kernel(device, form, len(outputs), tokens),
+        matmul_kernel(device, form, len(outputs)),
         (row_blocks, token_blocks, shares),
         [frame.scratch, frame.scratch + _counter_bytes(device)],
         [*outputs, frame.rows, form.inputs],

@@ -18,7 +18,7 @@ from kvmem_core.backends.interface import Array, Run
 _GRAPHS = 128
 # A replay attends with the decode kernel. Past this many pairs of a query and a key, the prefill
 # kernel saves a longer pass more time than replaying does.
-_MOST_SCORES = 3 << 20
+_MOST_SCORES = 5 << 20
 _ALWAYS_REPLAYED = 128  # tokens
 
 

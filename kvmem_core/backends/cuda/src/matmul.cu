@@ -23,19 +23,31 @@ struct Job {
 // A lane's weights for one turn. It has four consecutive outputs.
 struct Weights {
   Piece pieces[DEPTH][4];
-  u32 factors[DEPTH][4];
+  Factors factors[DEPTH][4];
 
   DEVICE void load(const Job& job, int turn, int inputs) {
     UNROLL for (int r = 0; r < 4; r++) {
       i64 row = min(job.first + int(threadIdx.x) / 4 * 4 + r, job.outputs - 1);
       UNROLL for (int d = 0; d < DEPTH; d++) {
-        int piece = (turn * DEPTH + d) * 4 + threadIdx.x % 4;
+        // Past the row's end the last piece is read again, and multiplied by zeros.
+        int piece = min((turn * DEPTH + d) * 4 + int(threadIdx.x) % 4, inputs / PIECE - 1);
         pieces[d][r] = load_piece(job.matrix, row, piece, inputs);
-        factors[d][r] = load_factors(job.matrix, row, piece * PIECE, inputs);
+        factors[d][r].load(job.matrix, row, piece * PIECE, inputs);
       }
     }
   }
 };
+
+// Asks for the start of each row's share while the kernel before is still running.
+DEVICE void prefetch_weights(const Job& job, int first_input, int end_input, int inputs) {
+#if __CUDA_ARCH__ >= 900
+  i64 start = i64(min(job.first + int(threadIdx.x), job.outputs - 1)) * inputs + first_input;
+  int bytes = min((min(end_input, inputs) - first_input) / 8 * BITS, PREFETCH_BYTES);
+  for (int i = 0; i < bytes; i += 128) {
+    prefetch_line((const u8*)job.matrix.weights + start * BITS / 8 + i);
+  }
+#endif
+}
 
 // Chunk `4 * step + t` of a token is what lane `t` of a row multiplies in that step.
 DEVICE void request_tokens(uint4* stage, const u16* x, int turn, int tokens, int inputs) {
@@ -58,7 +70,7 @@ DEVICE void request_tokens(uint4* stage, const u16* x, int turn, int tokens, int
 DEVICE void multiply(float (&sums)[TILES][2][4], Weights& weights, const uint4* stage) {
   const uint4* own = stage + threadIdx.x % 32 / 4 * STRIDE + threadIdx.x % 4;
   UNROLL for (int d = 0; d < DEPTH; d++) {
-    UNROLL for (int r = 0; r < 4; r++) weights.pieces[d][r].take(weights.factors[d][r]);
+    UNROLL for (int r = 0; r < 4; r++) weights.pieces[d][r].take(weights.factors[d][r].joined());
     UNROLL for (int i = 0; i < PIECE / 8; i++) {
       uint4 w[4];
       UNROLL for (int r = 0; r < 4; r++) w[r] = weights.pieces[d][r].eight_in_order(i);
@@ -138,6 +150,7 @@ KERNEL(u32* arrivals, float4* partials, const u16* x, EACH(PARAMETERS) EACH(OUT)
 
   Weights next;
   next.load(job, begin, inputs);
+  prefetch_weights(job, begin * TURN, end * TURN, inputs);
   await_inputs();
   request_tokens(stages[begin % 2], x, begin, tokens, inputs);
   float sums[TILES][2][4] = {};

@@ -59,12 +59,29 @@ struct Piece {
   }
 };
 
-// The scale of the group that holds an input, with its bias above it. Past the row's end, zeros.
+// A group's scale and bias as they were loaded. Joining them has to wait for the loads.
+struct Factors {
+  u32 scale = 0, bias = 0;
+
+  DEVICE void load(const Matrix& m, i64 row, int input, int inputs) {
+    if (!PACKED) return;
+    i64 group = row * (inputs / GROUP) + input / GROUP;
+    scale = MICROSCALED ? __ldg(m.scales + group) : __ldg((const u16*)m.scales + group);
+    if (!MICROSCALED) bias = __ldg(m.biases + group);
+  }
+
+  // The scale, with the bias above it.
+  DEVICE u32 joined() const {
+    return MICROSCALED ? pair(__uint_as_float(scale << 23), 0) : scale | bias << 16;
+  }
+};
+
+// The joined factors of the group that holds an input. Past the row's end, zeros.
 DEVICE u32 load_factors(const Matrix& m, i64 row, int input, int inputs) {
   if (!PACKED || input >= inputs) return 0;
-  i64 group = row * (inputs / GROUP) + input / GROUP;
-  if (MICROSCALED) return pair(__uint_as_float(u32(__ldg(m.scales + group)) << 23), 0);
-  return __ldg((const u16*)m.scales + group) | u32(__ldg(m.biases + group)) << 16;
+  Factors factors;
+  factors.load(m, row, input, inputs);
+  return factors.joined();
 }
 
 // Its words only. Past the end of a row, they are zeros.
