@@ -149,6 +149,25 @@ def test_an_integrated_gpu_plans_on_the_hosts_memory(monkeypatch):
     assert usable.usable_memory().planned < 2 * GIB
 
 
+@pytest.mark.parametrize("own_cache_limit", [8 * GIB, 1000])
+def test_mlx_stays_within_the_free_memory_of_a_small_card(monkeypatch, own_cache_limit):
+    def setter(limits):
+        return lambda limit: limits.append(limit) or limits[-2]
+
+    cache, memory = [own_cache_limit], [7.6 * GIB]
+    card = SimpleNamespace(
+        device_info=lambda: {"free_memory": 6.8 * GIB},
+        get_active_memory=lambda: 0,
+        set_cache_limit=setter(cache),
+        set_memory_limit=setter(memory),
+    )
+    monkeypatch.setattr(usable, "device", SimpleNamespace(kind=lambda: "cuda"))
+    monkeypatch.setattr(usable, "mx", card)
+    usable.limit_mlx.__wrapped__()
+    assert usable.usable_memory().limit + cache[-1] < memory[-1] < 6.8 * GIB
+    assert cache[-1] <= own_cache_limit
+
+
 def test_a_mac_prefills_in_long_chunks_unless_an_agent_is_decoding(alone, tiny, monkeypatch):
     mac = SimpleNamespace(kind=lambda: "metal")
     monkeypatch.setattr("kvmem_core.backends.portable.backend.device", mac)
