@@ -153,6 +153,15 @@ def test_a_window_under_a_running_clock_resumes(tiny):
     assert "foreseen" in reply.cache.reason and "volatile" in reply.cache.reason
 
 
+def test_a_chat_with_a_schema_resumes_and_an_extraction_job_is_left_alone(tiny):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": [text(40)]}}}
+    with Engine(tiny(), disk_budget=0) as engine:
+        list(talk(engine, 4, lambda history: [SYSTEM, history[-1]], response_format=schema))
+        assert engine.stats().guessed_tokens == 0
+        *_, (_, reply) = talk(engine, 3, lambda history: [SYSTEM, *history], response_format=schema)
+    assert reply.usage.prompt_tokens - reply.usage.cached_tokens < 80
+
+
 def test_prefetch_false_guesses_nothing(tiny):
     with Engine(tiny(), disk_budget=0, prefetch=False) as engine:
         *_, (_, reply) = talk(engine, 6)

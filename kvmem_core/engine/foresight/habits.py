@@ -28,6 +28,7 @@ class Habits:
         self._clearing: Clearing | None = None
         self._last_options: dict[str, dict[str, Any]] = {}  # by the role of a call's last message
         self._usual_options: dict[str, dict[str, Any]] = {}  # those that came twice in a row
+        self._converses = False  # its last call sent the whole turn before it back
         self._hits: collections.deque[bool] = collections.deque(maxlen=_LATEST)
 
     @property
@@ -44,6 +45,7 @@ class Habits:
                 foreseen = common_messages(forecast.messages, call.messages) >= reply
                 self._hits.append(foreseen and forecast.options == call.options)
             self._learn_edits(earlier.messages, call.messages, reply)
+        self._converses = bool(earlier and reply == len(earlier.messages) - 1)
         role = _input_role(call.messages[-1]["role"] == "tool")
         self._usual_options.pop(role, None)
         if self._last_options.get(role) == call.options:
@@ -59,7 +61,9 @@ class Habits:
             messages = self._clearing.apply(messages, inputs if role == self._clearing.role else 0)
         messages = self._window.slide(messages, role)
         forecast = Call(messages, self._usual_options.get(role, finished.options))
-        return None if forecast == finished else forecast
+        # A schema's line leaves a question once that is history. Only a conversation needs it so.
+        drops_schema = role == "user" and self._converses and "response_format" in finished.options
+        return forecast if forecast != finished or drops_schema else None
 
     def _learn_edits(self, old: Messages, new: Messages, reply: int) -> None:
         dropped = len(old) - 1 - reply
