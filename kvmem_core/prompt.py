@@ -1,9 +1,10 @@
 """`Prompt`: what the cache knows a prompt by, what the model reads, and at which positions."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kvmem_core.cache.keys import Tokens
+from kvmem_core.cache.keys import Tokens, image_pages
 from kvmem_core.cache.spec import PAGE
 
 # The layers in which the tokens of an image also see its later tokens.
@@ -42,6 +43,11 @@ class Prompt:
     def text_tokens(self) -> Tokens:
         """The tokens outside the placeholders."""
         return self.tokens[self.tokens >= 0] if self.placeholders else self.tokens
+
+    @functools.cached_property
+    def image_pages(self) -> int:
+        """How many pages have tokens of a placeholder. They may take more memory than text's."""
+        return image_pages(self.tokens) if self.placeholders else 0
 
     def inputs(self, start: int, tokens: Tokens) -> Tokens:
         """Return what the model is fed for `tokens`, which stand at `start`."""

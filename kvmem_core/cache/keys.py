@@ -19,6 +19,7 @@ Entries = dict[bytes, int]  # key -> the position where its prefix ends
 
 STATE = 255
 ID_BYTES = 20
+_IMAGE = b"i"  # ends the id of a prefix whose last page has image tokens
 
 
 class Fence(NamedTuple):
@@ -53,6 +54,20 @@ def part_of(key: bytes) -> int:
 def is_page(key: bytes, end: int) -> bool:
     """Full pages outlive their turn. Partial pages and states are soon replaced."""
     return part_of(key) != STATE and end % PAGE == 0
+
+
+def has_image(tokens: Tokens) -> bool:
+    """Whether any id is negative. For one page, this is many times faster than `min`."""
+    return not tokens.tobytes()[3::4].isascii()
+
+
+def names_image(key: bytes) -> bool:
+    """Whether a key's page has image tokens, which decides its form where no tokens are at hand."""
+    return len(key) > ID_BYTES + 1
+
+
+def image_pages(tokens: Tokens) -> int:
+    return len(set(np.flatnonzero(tokens < 0) // PAGE))
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
@@ -131,4 +146,5 @@ class Chain:
         for fence in self.fences:
             if start <= fence.position < start + len(tokens):
                 secrets += fence.secret
-        return _digest(prefix_id + tokens.tobytes(), secrets)
+        digest = _digest(prefix_id + tokens.tobytes(), secrets)
+        return digest + _IMAGE if has_image(tokens) else digest

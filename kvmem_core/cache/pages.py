@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kvmem_core.cache.keys import STATE, part_of
+from kvmem_core.cache.keys import STATE, names_image, part_of
 from kvmem_core.cache.pool import Page, Pool, PoolSet
 from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
 from kvmem_core.cache.storage import Allocate, GroupStorage, Rows, Storage, new_rows
@@ -55,7 +55,9 @@ class Pages(PoolSet):
         part = part_of(key)
         if part == STATE:
             return self.states
-        full = end % PAGE == 0 and self.spec.groups[part].is_packed(end // PAGE - 1)
+        full = end % PAGE == 0 and self.spec.groups[part].is_packed(
+            end // PAGE - 1, names_image(key)
+        )
         return self.packed[part] if full else self.exact[part]
 
     def row_bytes(self, key: bytes, end: int) -> int:

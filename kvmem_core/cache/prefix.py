@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kvmem_core.cache.branch import Branch
-from kvmem_core.cache.keys import STATE, Chain, Entries, common_length, key_of
+from kvmem_core.cache.keys import STATE, Chain, Entries, common_length, has_image, key_of
 from kvmem_core.cache.spec import PAGE, CacheSpec
 
 
@@ -76,8 +76,9 @@ def _places(
         position = min(common_length(branch.tokens, chain.tokens), limit, len(chain) - 1)
         page = position // PAGE
         end = min(len(branch.tokens), (page + 1) * PAGE)
-        if not spec.state and (end % PAGE or not spec.groups[0].is_packed(page)):
-            yield position, chain.id_after(page, branch.tokens[page * PAGE : end]), end
+        tokens = branch.tokens[page * PAGE : end]
+        if not spec.state and (end % PAGE or not spec.groups[0].is_packed(page, has_image(tokens))):
+            yield position, chain.id_after(page, tokens), end
     for end in sorted(ends):
         if end <= limit:
             yield end, chain.id_at(end), end

@@ -12,18 +12,32 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvmem_core.cache.keys import STATE, Chain, Entries, Tokens, common_length, part_of
+from kvmem_core.cache.keys import (
+    STATE,
+    Chain,
+    Entries,
+    Tokens,
+    common_length,
+    has_image,
+    image_pages,
+    part_of,
+)
 from kvmem_core.cache.pages import Pages, Seal
 from kvmem_core.cache.pool import ALLOCATION_ERRORS, Demand, Page, Pool
 from kvmem_core.cache.prefix import Hit
-from kvmem_core.cache.spec import PAGE, CacheSpec
+from kvmem_core.cache.spec import PAGE, CacheSpec, GroupSpec
 
 # Closer than this to an older checkpoint, a new one saves less than it costs.
 CHECKPOINT_GAP = 8
 
 
-def peak_bytes(spec: CacheSpec, tokens: int, chunk: int, checkpoints: int = 0) -> int:
-    """Return the most that a sequence holds on its way to this length, in chunks of this size."""
+def peak_bytes(
+    spec: CacheSpec, tokens: int, chunk: int, checkpoints: int = 0, images: int = 0
+) -> int:
+    """Return the most that a sequence holds on its way to this length, in chunks of this size.
+
+    `images` is the number of its pages that have image tokens.
+    """
     pages = -(-tokens // PAGE)
     in_chunk = min(pages, chunk // PAGE)
     total = spec.state_bytes * (2 + checkpoints)
@@ -38,6 +52,8 @@ def peak_bytes(spec: CacheSpec, tokens: int, chunk: int, checkpoints: int = 0) -
         else:
             total += (held - 1) * group.packed_bytes
             total += (exact + min(pages, in_chunk + 1)) * group.exact_bytes
+            if not group.is_packed(1, has_image=True):
+                total += min(images, held) * (group.exact_bytes - group.packed_bytes)
     return total
 
 
@@ -122,7 +138,7 @@ class CachedSequence:
             have = self._first[part] + len(self._tables[part])
             demand[self._pages.exact[part]] = -(-end // PAGE) - have
             sealed = range(self.length // PAGE, end // PAGE)
-            demand[self._pages.packed[part]] = sum(map(group.is_packed, sealed))
+            demand[self._pages.packed[part]] = sum(self._is_packed(group, n) for n in sealed)
         if self._spec.state:
             demand[self._pages.states] = 0 if self.state else 1
             if end in self._planned:
@@ -157,8 +173,8 @@ class CachedSequence:
                 common = 0
             elif common // PAGE < self.length // PAGE:
                 common = _aligned(common)
-        fits = peak_bytes(self._spec, len(history), PAGE) <= self._pages.budget
-        return fits and len(history) - common > CHECKPOINT_GAP
+        peak = peak_bytes(self._spec, len(history), PAGE, images=image_pages(history))
+        return peak <= self._pages.budget and len(history) - common > CHECKPOINT_GAP
 
     def advance(self, count: int) -> list[Seal]:
         """Keep `count` of the tokens that were fed. Any others leave no trace.
@@ -209,12 +225,15 @@ class CachedSequence:
                 continue  # it has left the window already
             index = number - self._first[part]
             page = table[index]
-            if group.is_packed(number):
+            if self._is_packed(group, number):
                 packed = self._pages.packed[part].take()
                 seals.append(Seal(part, page, self._pages.hold(packed)))
                 page = packed
             table[index] = self._pages.publish(page, key)
         return seals
+
+    def _is_packed(self, group: GroupSpec, page: int) -> bool:
+        return group.is_packed(page, has_image(self.chain.tokens[page * PAGE : (page + 1) * PAGE]))
 
     def _slide_window(self, part: int) -> None:
         """Let go of the pages before the window, except those that a checkpoint needs."""

@@ -70,9 +70,12 @@ class GroupSpec:
     def packed_bytes(self) -> int:
         return self.layers * sum(field.nbytes for field in self.packed_fields)
 
-    def is_packed(self, page: int) -> bool:
-        """Whether a full page is packed. The first draws most of the attention, so it is not."""
-        return self.bits < 16 and page > 0
+    def is_packed(self, page: int, has_image: bool = False) -> bool:
+        """Whether a full page is packed. The first draws most of the attention, so it is not.
+
+        Nor is an image at 4 bits, where the model would misread what is written in it.
+        """
+        return self.bits < 16 and page > 0 and not (has_image and self.bits == 4)
 
     def first_position(self, position: int) -> int:
         """The oldest token that a query at `position` reads."""

@@ -131,7 +131,8 @@ class Core:
         total = 0
         for request in self.scheduler.requests:
             generated = request.generation.count if request.generation else 0
-            total += self.preparer.peak_bytes(len(request.prompt.tokens) + generated + PAGE)
+            tokens = len(request.prompt.tokens) + generated + PAGE
+            total += self.preparer.peak_bytes(tokens, images=request.prompt.image_pages)
         return total
 
     def _speculator(self) -> Speculator:

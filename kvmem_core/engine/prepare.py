@@ -53,8 +53,12 @@ class Preparer:
     @property
     def capacity(self) -> int:
         """The most tokens of a prompt and its reply that fit the context and the memory budget."""
+        return self._capacity(images=0)
+
+    def _capacity(self, images: int) -> int:
         lengths = range(1, self.context_length)
-        cached = bisect.bisect_right(lengths, self._share.entitled, key=self.peak_bytes)
+        peak = functools.partial(self.peak_bytes, images=images)
+        cached = bisect.bisect_right(lengths, self._share.entitled, key=peak)
         return cached + 1  # the last token of a reply is never cached
 
     @sharing_the_gil()
@@ -72,7 +76,7 @@ class Preparer:
         options = self._options(arguments)
         render = self.chat.prefix if prime else self.chat.prompt
         prompt = render(messages, options, self.context_length)
-        self._check_fit(len(prompt.tokens), prime)
+        self._check_fit(prompt, prime)
         agent = options.agent or default_agent(as_text(prompt.stable_messages[:1]))
         turn = Turn(
             name=Name(
@@ -105,7 +109,7 @@ class Preparer:
         following = {"role": role, "content": "a"}
         prompt = self.chat.prompt([*messages, following], options, self.context_length)
         start = dataclasses.replace(prompt, tokens=prompt.tokens[: prompt.input_start])
-        self._check_fit(len(start.tokens), prime=False)
+        self._check_fit(start, prime=False)
         # The client may send the reply back in other words, and keep all that came before it.
         before_reply = () if self._rewinds else (prompt.last_reply_start,)
         turn = Turn(
@@ -131,31 +135,30 @@ class Preparer:
             )
         return options
 
-    def _check_fit(self, tokens: int, prime: bool) -> None:
+    def _check_fit(self, prompt: ChatPrompt, prime: bool) -> None:
+        tokens = len(prompt.tokens)
+        images = prompt.image_pages
         if not tokens:
             raise InvalidRequestError("the messages come to no tokens")
         with_reply = tokens if prime else tokens + 1
         if with_reply > self.context_length:
             raise ContextLengthError(
-                f"{self._too_long(tokens)}. The model's context holds {self.context_length} "
-                "tokens, the reply included"
+                f"{_too_long(tokens, self._capacity(images))}. The model's context holds "
+                f"{self.context_length} tokens, the reply included"
             )
-        needed = self.peak_bytes(tokens)
+        needed = self.peak_bytes(tokens, images=images)
         budget = self._share.entitled
         if needed > budget:
+            capacity = self._capacity(images)
             raise PromptOverBudgetError(
-                f"{self._too_long(tokens)}. Only {self.capacity} fit in memory, the reply "
+                f"{_too_long(tokens, capacity)}. Only {capacity} fit in memory, the reply "
                 f"included: {tokens} tokens need {format_size(needed)}, but memory_budget is "
                 f"{format_size(budget)}"
             )
 
-    def _too_long(self, tokens: int) -> str:
-        """Clients know these very words, and work out from them how much history to drop."""
-        counts = f"{tokens} tokens > {self.capacity - 1} maximum"
-        return f"context length exceeded: the prompt is too long: {counts}"
-
     def _generation(self, prompt: ChatPrompt, options: Options) -> Generation:
-        room = max(1, self.capacity - len(prompt.tokens))  # another engine may just have opened
+        capacity = self._capacity(prompt.image_pages)
+        room = max(1, capacity - len(prompt.tokens))  # another engine may just have opened
         return Generation(
             prompt,
             self.chat.parser(prompt),
@@ -163,6 +166,12 @@ class Preparer:
             Sampler(options, prompt.text_tokens),
             max_tokens=min(options.max_tokens or room, room),
         )
+
+
+def _too_long(tokens: int, capacity: int) -> str:
+    """Clients know these very words, and work out from them how much history to drop."""
+    counts = f"{tokens} tokens > {capacity - 1} maximum"
+    return f"context length exceeded: the prompt is too long: {counts}"
 
 
 def _rendering(prompt: ChatPrompt, options: Options) -> dict[str, Any]:

@@ -198,7 +198,7 @@ class Tiers:
                 yield from resident.pages.values()
 
     def no_room(self, turn: Turn) -> CapacityError:
-        size = peak_bytes(self.pages.spec, len(turn.chain), turn.prompt.longest_chunk(self._chunk))
+        size = self._peak_bytes(turn)
         cause = f"memory_budget is {format_size(self.pages.budget)}"
         if size <= self.pages.budget:
             cause = "the device has no more to give"
@@ -263,15 +263,18 @@ class Tiers:
                     return True
         return False
 
+    def _peak_bytes(self, turn: Turn, checkpoints: int = 0) -> int:
+        chunk = turn.prompt.longest_chunk(self._chunk)
+        images = turn.prompt.image_pages
+        return peak_bytes(self.pages.spec, len(turn.chain), chunk, checkpoints, images)
+
     def _start(self, turn: Turn, hit: Hit, branches: list[Branch]) -> Admission:
         """Take the hit's pages, if the whole turn fits."""
-        spec = self.pages.spec
         checkpoints = turn.checkpoints
-        chunk = turn.prompt.longest_chunk(self._chunk)
-        peak = peak_bytes(spec, len(turn.chain), chunk, len(checkpoints))
+        peak = self._peak_bytes(turn, len(checkpoints))
         if checkpoints and not self._evictor.fits(peak, hit.entries, []):
             checkpoints = ()
-            peak = peak_bytes(spec, len(turn.chain), chunk)
+            peak = self._peak_bytes(turn)
         # Alone, it may as well try: the estimate is an upper bound.
         if self._admitted and not self._evictor.fits(peak, hit.entries, self._leases()):
             return "no room"

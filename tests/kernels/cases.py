@@ -55,9 +55,10 @@ class Batch:
     def seal(self):
         """The exact slots that this frees are the next to be used."""
         exact, packed = [], []
-        for length, table in zip(self.lengths, self.tables, strict=True):
+        for index, (length, table) in enumerate(zip(self.lengths, self.tables, strict=True)):
             for page in range(length // PAGE):
-                if table[page] < 0 and self.spec.is_packed(page):
+                has_image = index == 1 and page in (3, 4, 7)  # exact pages among packed ones
+                if table[page] < 0 and self.spec.is_packed(page, has_image):
                     exact.append(~table[page])
                     table[page] = self.packed.pop()
                     packed.append(table[page])

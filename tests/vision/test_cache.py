@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvmem import ContextLengthError, Engine, InvalidRequestError, image_block
 from kvmem_core.cache.keys import Chain
 from kvmem_core.options import Options
-from tests.helpers import BOUNDS, check, follow_up, inside, record_batches, together
+from tests.helpers import BOUNDS, KERNELS, check, follow_up, inside, record_batches, together
 from tests.tiny import ask, conversation, distributions, text
 from tests.vision.pictures import TILE_TOKENS, noise, tiles_run, user
 
@@ -154,3 +154,35 @@ def test_a_model_whose_tower_we_cannot_run_says_so(tiny):
         assert not engine.sees
         with pytest.raises(InvalidRequestError, match="cannot run the vision of llama"):
             engine.chat([user(noise(1))])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_at_4_bits_text_is_packed_and_pictures_are_not(seeing, engine, tmp_path, kernels):
+    def packed(engine):
+        return inside(engine, lambda core: len(core.pages.packed[0].pages))
+
+    def opened():
+        return Engine(seeing, cache_dir=tmp_path, kernels=kernels, prefill_chunk=64)
+
+    pictures = [user(noise(10, (128, 128)), "what?")]
+    with opened() as first:
+        assert distance(ask(first, pictures, agent="a"), ask(engine, pictures)) < 0.02
+        assert packed(first) == 0
+        mixed = [user(text(200), noise(11, (128, 128)), text(200))]
+        warm = ask(first, mixed, agent="b")
+        assert packed(first) in (4, 5)
+    with opened() as second:
+        calls = [functools.partial(ask, second, mixed, agent="b"), lambda: ask(second, pictures)]
+        resumed, _ = together(second, calls)
+        check(second)
+    assert resumed.cache.source == "disk" and resumed.usage.cached_tokens > 640
+    assert distance(resumed, warm) < 0.02
+
+
+def test_the_budget_allows_for_exact_pictures(seeing):
+    with Engine(seeing, disk_budget=0, memory_budget="1MiB", prefill_chunk=64) as engine:
+        pictures = [user(*[noise(seed, (128, 128)) for seed in range(4)])]
+        assert engine.count_tokens(pictures) < engine.capacity
+        with pytest.raises(ContextLengthError, match="memory_budget"):
+            engine.chat(pictures)
+        assert engine.chat([user(noise(1, (128, 128)))], max_tokens=3).usage.images == 1
