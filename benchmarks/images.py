@@ -1,10 +1,10 @@
-"""What a cached image saves, and what packing its pages loses.
+"""What a cached image saves, and what a quantized cache loses of it.
 
     python -m benchmarks.images restart [--repeats 3]
     python -m benchmarks.images fidelity [--pictures 54] [--bits 16 4 8]
 
 `restart` times the first token of a question about a screenshot, and then of a follow-up in a new
-process. `fidelity` has the model read six-digit numbers from pictures whose pages are packed.
+process. `fidelity` has the model read six-digit numbers from pictures in full pages.
 """
 
 import argparse
