@@ -52,7 +52,8 @@ def test_brackets_inside_strings_are_text(http):
     assert http.post(COMPLETIONS, content=json.dumps(body).encode("utf-8-sig")).status_code == 200
 
 
-def test_an_oversized_body(http, url):
+def test_an_oversized_body(http, url, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 1 << 20)
     assert raw_status(url, f"Content-Length: {bodies.MAX_BODY_BYTES + 1}") == 413
     response = http.post(COMPLETIONS, content=(b" " * 2**20 for _ in range(33)))
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
