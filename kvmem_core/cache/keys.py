@@ -84,6 +84,7 @@ class Chain:
         self._buffer = np.array(tokens, "<i4")
         self._length = len(tokens)
         self._ids = [root]  # of the prefixes that end on a page boundary
+        self._partial_ids: dict[int, bytes] = {}  # of the others that were asked for, by their end
 
     def __len__(self) -> int:
         return self._length
@@ -99,11 +100,16 @@ class Chain:
         self._length += 1
 
     def id_at(self, end: int) -> bytes:
+        if end in self._partial_ids:
+            return self._partial_ids[end]
         page, rest = divmod(end, PAGE)
         ids = self._ids
         for start in range((len(ids) - 1) * PAGE, page * PAGE, PAGE):
             ids.append(self._extend(ids[-1], start, self._buffer[start : start + PAGE]))
-        return self.id_after(page, self._buffer[end - rest : end]) if rest else ids[page]
+        if not rest:
+            return ids[page]
+        self._partial_ids[end] = self._extend(ids[page], end - rest, self._buffer[end - rest : end])
+        return self._partial_ids[end]
 
     def id_after(self, pages: int, tokens: Tokens) -> bytes:
         """The id of this chain's first pages followed by up to a page of other tokens."""

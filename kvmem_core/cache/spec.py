@@ -1,5 +1,6 @@
 """What a model keeps for each token, and how one page of it is laid out in bytes."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,11 +63,11 @@ class GroupSpec:
             Field(f"{name}_biases", (*lead, width // PAGE), self.dtype),
         )
 
-    @property
+    @functools.cached_property
     def exact_bytes(self) -> int:
         return self.layers * sum(field.nbytes for field in self.exact_fields)
 
-    @property
+    @functools.cached_property
     def packed_bytes(self) -> int:
         return self.layers * sum(field.nbytes for field in self.packed_fields)
 
@@ -102,7 +103,7 @@ class CacheSpec:
     groups: tuple[GroupSpec, ...]
     state: tuple[Field, ...] = ()  # every recurrent layer's arrays, for one sequence
 
-    @property
+    @functools.cached_property
     def state_bytes(self) -> int:
         return sum(field.nbytes for field in self.state)
 

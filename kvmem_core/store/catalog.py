@@ -78,9 +78,10 @@ def put_branch(sql: Connection, stored: StoredBranch, size: int) -> list[bytes]:
     owner = (branch.name.digest, _namespace_digest(branch.name.namespace))
     state = (len(branch.tokens), branch.last_used, branch.resumed, stored.reason, stored.upload)
     sql.execute(
-        """INSERT INTO branches VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
-        ON CONFLICT (id) DO UPDATE SET agent_salt = ?5, length = ?6, last_used = ?7,
-            resumed = ?8, reason = ?9, upload = coalesce(?10, upload), size = ?11""",
+        """INSERT INTO branches VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+        ON CONFLICT (id) DO UPDATE SET agent_salt = excluded.agent_salt, length = excluded.length,
+            last_used = excluded.last_used, resumed = excluded.resumed, reason = excluded.reason,
+            upload = coalesce(excluded.upload, upload), size = excluded.size""",
         (branch.id, *owner, branch.tag, stored.agent_salt, *state, size),
     )
     images.set_refs(sql, branch.name.digest, branch.id, branch.messages)

@@ -95,9 +95,9 @@ def set_refs(sql: Connection, agent: str, owner: str, value: Any) -> None:
 
 
 def drop_unused(sql: Connection, files: TextFiles, agent: str) -> None:
-    unused = """DELETE FROM images WHERE agent = ?1
-        AND digest NOT IN (SELECT digest FROM image_refs WHERE agent = ?1) RETURNING digest"""
-    for (digest,) in sql.execute(unused, (agent,)).fetchall():
+    unused = """DELETE FROM images WHERE agent = :id
+        AND digest NOT IN (SELECT digest FROM image_refs WHERE agent = :id) RETURNING digest"""
+    for (digest,) in sql.execute(unused, {"id": agent}).fetchall():
         files.remove(path_of(agent, digest))
 
 
