@@ -38,7 +38,7 @@ def test_the_public_names():
         *("EngineClosedError", "Handle", "InvalidRequestError", "InvalidToolCall", "KVMemError"),
         "Reply",
         *("RequestTimeoutError", "StorageError", "TokenLogprob", "ToolCall", "ToolCallDelta"),
-        "UnsupportedModelError",
+        *("UnsupportedModelError", "image_block"),
     ]
 
 

@@ -33,6 +33,7 @@ class Crashes:
 
     def __init__(self, folder, patch):
         self.folder, self.images, self._seen = folder, [], set()
+        self._held = {}  # an open file's inode is not given to a new file, so each names one file
         self._names = self._listing()  # those that survive a power loss, with their inodes
         self._synced = {inode: read(folder / name) for name, inode in self._names.items()}
         for name in ("write", "pwrite", "fsync", "ftruncate", "replace", "unlink"):
@@ -86,7 +87,14 @@ class Crashes:
     def _listing(self):
         """The files in the subfolders. SQLite syncs its own."""
         paths = [path for path in self.folder.glob("*/**/*") if path.is_file()]
+        for path in paths:
+            if path.stat().st_ino not in self._held:
+                self._held[path.stat().st_ino] = os.open(path, os.O_RDONLY)
         return {str(path.relative_to(self.folder)): path.stat().st_ino for path in paths}
+
+    def close(self):
+        for descriptor in self._held.values():
+            os.close(descriptor)
 
     def _note_sync(self, inode):
         """Syncing a file keeps its bytes, and syncing a folder its names."""
@@ -121,8 +129,7 @@ def test_a_crash_anywhere_in_a_save(
         second = follow_up(first, ask(engine, first, agent="a", logit_bias=LETTER), text(110, 1))
         engine.flush()
         flushed = engine.agents.get("a").tokens
-        with monkeypatch.context() as patch:
-            crashes = Crashes(folder, patch)
+        with monkeypatch.context() as patch, contextlib.closing(Crashes(folder, patch)) as crashes:
             third = follow_up(second, ask(engine, second, agent="a"), "more")
             engine.flush()
 

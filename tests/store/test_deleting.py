@@ -39,15 +39,16 @@ def test_a_tombstone_expires_after_a_day(tmp_path, monkeypatch):
 
 
 def test_a_deleted_agents_text_is_in_no_object_of_the_process(tiny, tmp_path):
+    # No other test may spell this text out: its module would be one of the holders.
     def holders():
         gc.collect()
         strings = (x for holder in gc.get_objects() for x in gc.get_referents(holder))
         loose = [x for x in strings if type(x) in (str, dict)]
         loose += [value for x in loose if isinstance(x, dict) for value in (*x, *x.values())]
-        return sum(isinstance(x, str) and "zebra" in x and "4471" in x for x in loose)
+        return sum(isinstance(x, str) and "zebra" in x and "8356" in x for x in loose)
 
     with Engine(tiny(), cache_dir=tmp_path) as engine:
-        ask(engine, conversation(text(200), "-".join(["zebra", str(4471)])), agent="a")
+        ask(engine, conversation(text(200), "-".join(["zebra", str(8356)])), agent="a")
         engine.flush()
         assert holders()
         engine.agents.delete("a")
