@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvmem_core.engine import saving
 from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.handle import Handle
@@ -72,7 +73,7 @@ class Instruments:
 
     def save_to_disk(self) -> None:
         """Flush, without waiting for a shared tier."""
-        self._engine.agents.save(None)
+        saving.save(self._engine._worker, None)
 
     def complete(self, tokens: Sequence[int], **options: Any) -> list[int]:
         """Continue raw token ids, with no template and no grammar, and return the new ids."""

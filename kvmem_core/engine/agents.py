@@ -36,30 +36,14 @@ class Agents:
 
     def list(self, *, namespace: str | None = None) -> builtins.list[AgentInfo]:
         """Return the agents that have a cache, most recently used first."""
-        return self.find(namespace=self._space(namespace))
+        return find_agents(self._worker, self._space(namespace), None)
 
     def get(self, id: str, *, namespace: str | None = None) -> AgentInfo:
         """Describe one agent. Here as elsewhere, an unknown one raises InvalidRequestError."""
         name = self._name(id, namespace)
-        if not (found := self.find(id, namespace=name.namespace)):
+        if not (found := find_agents(self._worker, *name)):
             raise UnknownAgentError.of(name)
         return found[0]
-
-    def find(self, id: str | None = None, *, namespace: str | None) -> builtins.list[AgentInfo]:
-        """List agents without waiting for the model's step. None matches every id or namespace."""
-        core = self._worker.open_core()
-        keeper = core.tiers.keeper
-        found, erased = self._worker.offload(lambda: keeper.list_agents(namespace, id))
-        if erased:
-            self._worker.call(lambda _: keeper.forget_erased(erased))
-        for index, info in enumerate(found if core.advisor.advice else ()):
-            if advice := core.advisor.advice.get(Name(info.namespace, info.id)):
-                found[index] = dataclasses.replace(info, advice=advice)
-        return found
-
-    def save(self, id: str | None, *, namespace: str | None = None) -> None:
-        """Write its finished turns now, or everyone's. It reports no other agent's trouble."""
-        saving.save(self._worker, None if id is None else self._name(id, namespace))
 
     def delete(self, id: str, *, namespace: str | None = None) -> None:
         """Erase its text and its own pages, in every tier. A running request stores nothing."""
@@ -174,6 +158,19 @@ class Agents:
         saving.save(self._worker, name)
         self._worker.offload(lambda: self._store.pin(name, pinned))
         self._worker.call(lambda core: core.tiers.keeper.set_pinned(name, pinned))
+
+
+def find_agents(worker: Worker, namespace: str | None, id: str | None) -> list[AgentInfo]:
+    """List agents without waiting for the model's step. None matches every namespace or id."""
+    core = worker.open_core()
+    keeper = core.tiers.keeper
+    found, erased = worker.offload(lambda: keeper.list_agents(namespace, id))
+    if erased:
+        worker.call(lambda _: keeper.forget_erased(erased))
+    for index, info in enumerate(found if core.advisor.advice else ()):
+        if advice := core.advisor.advice.get(Name(info.namespace, info.id)):
+            found[index] = dataclasses.replace(info, advice=advice)
+    return found
 
 
 def _options_of(branch: Branch) -> dict[str, Any]:

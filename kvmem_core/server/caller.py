@@ -20,12 +20,12 @@ from fastapi import Depends, Request, Response
 
 from kvmem_core import limits
 from kvmem_core.cache.naming import scoped_agent
+from kvmem_core.engine.all_agents import AllAgents
 from kvmem_core.engine.engine import Engine
 from kvmem_core.engine.handle import Handle
 from kvmem_core.errors import QueueFullError, RequestTimeoutError
 from kvmem_core.options import Options, check_name
 from kvmem_core.server.activity import Activity, AgentName, Failure, TurnSummary
-from kvmem_core.server.agents import AllAgents
 from kvmem_core.server.http.answers import while_connected
 from kvmem_core.server.http.bodies import read_object
 from kvmem_core.server.http.failures import RefusedError

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from kvmem_core.engine.all_agents import AllAgents
 from kvmem_core.errors import InvalidRequestError, StorageError
 from kvmem_core.options import check_name, reject_unknown
-from kvmem_core.server.agents import AllAgents
 from kvmem_core.server.caller import Authenticated, Caller, WithEngines, check_owner
 from kvmem_core.server.http import bodies
 from kvmem_core.server.http.answers import as_json

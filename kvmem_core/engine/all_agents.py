@@ -5,6 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvmem_core.cache.naming import Name
+from kvmem_core.engine import saving
+from kvmem_core.engine.agents import find_agents
 from kvmem_core.engine.engine import Engine
 from kvmem_core.errors import UnknownAgentError
 from kvmem_core.types import AgentInfo
@@ -22,7 +25,7 @@ class AllAgents:
 
     def list(self, *, namespace: str | None, id: str | None = None) -> builtins.list[AgentInfo]:
         """List each agent once, most recently used first. None matches every namespace."""
-        each = [engine.agents.find(id, namespace=namespace) for engine in self._engines]
+        each = [find_agents(engine._worker, namespace, id) for engine in self._engines]
         infos = [info for listed in each for info in listed]
         infos.sort(key=lambda info: (-info.last_used, -info.memory_bytes, info.tier == "cold"))
         found: dict[tuple[str, str], AgentInfo] = {}
@@ -76,7 +79,7 @@ class AllAgents:
         """Save an agent's turns on the other engines. None saves every agent's."""
         for engine in self._engines:
             if engine is not self._chosen:
-                engine.agents.save(id, namespace=namespace)
+                saving.save(engine._worker, None if id is None else Name(namespace, id))
 
     def _on_every_engine(self, action: str, id: str, namespace: str) -> None:
         """Each engine's memory may hold the agent. It is unknown only if none knows it."""
