@@ -1,6 +1,7 @@
 """Comparing conversations by their messages. That never decides what is reused."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvmem_core.images import fingerprint
@@ -66,13 +67,27 @@ def find_reply(old: Messages, new: Messages) -> int | None:
 
 def stable_messages(messages: Messages, rendering: Mapping[str, Any]) -> Messages:
     """Return the messages without their volatile text, which later prompts will not repeat."""
-    stable = list(messages)
-    for index, start, end in reversed(rendering.get("moved", ())):
-        text = stable[index]["content"]
-        stable[index] = stable[index] | {"content": text[:start] + text[end:]}
-    return stable
+    return spliced(messages, rendering.get("moved", ()), "")
+
+
+def spliced(messages: Messages, moves: Sequence[Sequence[int]], filler: str) -> Messages:
+    """Put `filler` in the place of each move, which is a message's index, a start and an end."""
+    messages = list(messages)
+    for index, start, end in reversed(moves):
+        text = messages[index]["content"]
+        messages[index] = messages[index] | {"content": text[:start] + filler + text[end:]}
+    return messages
 
 
 def options_of(rendering: Mapping[str, Any]) -> dict[str, Any]:
     """Return the request options in a branch's `rendering`, without its notes."""
     return {name: value for name, value in rendering.items() if name not in ("today", "moved")}
+
+
+def arguments_for(messages: Any, rendering: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the request options that render a branch's messages again, however old its clocks."""
+    texts = (messages[at]["content"][start:end] for at, start, end in rendering.get("moved", ()))
+    arguments = options_of(rendering)
+    if pattern := "|".join(map(re.escape, texts)):
+        arguments.setdefault("volatile", pattern)
+    return arguments

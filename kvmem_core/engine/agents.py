@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvmem_core.cache.branch import Branch
+from kvmem_core.cache.messages import arguments_for
 from kvmem_core.cache.naming import Name, scoped_agent
-from kvmem_core.chat.prompt.volatile import arguments_for
 from kvmem_core.engine import saving
 from kvmem_core.engine.worker import Worker
 from kvmem_core.errors import CapacityError, StorageError, UnknownAgentError

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvmem_core.cache.keys import Fence, Fences
+from kvmem_core.cache.messages import arguments_for
 from kvmem_core.cache.naming import Name, default_agent, scoped_agent, text_hash
 from kvmem_core.cache.sequence import peak_bytes
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.chat.format import ChatFormat
 from kvmem_core.chat.prompt.messages import as_text
 from kvmem_core.chat.prompt.prompt import ChatPrompt
-from kvmem_core.chat.prompt.volatile import arguments_for
 from kvmem_core.config import format_size
 from kvmem_core.engine.generation import Generation
 from kvmem_core.engine.request import Priority, Request

@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from kvmem import Engine, InvalidRequestError
+from kvmem_core.cache.messages import arguments_for
 from kvmem_core.chat.prompt.clock import find_clocks
-from kvmem_core.chat.prompt.volatile import POINTER, arguments_for
+from kvmem_core.chat.prompt.volatile import POINTER
 from kvmem_core.options import Options
 from tests.chat.families import (
     FAMILIES,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import regex
 
 from kvmem_core import limits
-from kvmem_core.cache.messages import options_of
+from kvmem_core.cache.messages import spliced
 from kvmem_core.chat.prompt.clock import find_clocks
 from kvmem_core.chat.values import Json
 from kvmem_core.errors import InvalidRequestError
@@ -60,11 +60,7 @@ def system_prompt(messages: list[Json]) -> list[Json]:
 
 def with_pointers(messages: list[Json], moves: list[Move]) -> list[Json]:
     """Return the messages as later prompts will show them: without the text that moves."""
-    messages = list(messages)
-    for index, start, end in reversed(moves):
-        text = messages[index]["content"]
-        messages[index] = messages[index] | {"content": text[:start] + POINTER + text[end:]}
-    return messages
+    return spliced(messages, moves, POINTER)
 
 
 def moved_text(messages: list[Json], moves: list[Move]) -> str:
@@ -74,15 +70,6 @@ def moved_text(messages: list[Json], moves: list[Move]) -> str:
     text = "\n".join(messages[index]["content"][start:end] for index, start, end in moves)
     # Without the first two words, a small model takes the text for a part of the user's message.
     return f"<system_context>\nFor reference: {text}\n</system_context>"
-
-
-def arguments_for(messages: Any, rendering: Json) -> Json:
-    """Return the request options that render a branch's messages again, however old its clocks."""
-    texts = (messages[at]["content"][start:end] for at, start, end in rendering.get("moved", ()))
-    arguments = options_of(rendering)
-    if pattern := "|".join(map(re.escape, texts)):
-        arguments.setdefault("volatile", pattern)
-    return arguments
 
 
 def _compile(pattern: str) -> Any:
