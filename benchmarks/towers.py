@@ -10,9 +10,7 @@ No model's load is timed.
 """
 
 import argparse
-import base64
 import collections
-import io
 import json
 import random
 import subprocess
@@ -28,7 +26,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks import shapes
 from benchmarks.common import never_stop, publish, turn
-from kvmem import Engine
+from kvmem import Engine, image_block
 from kvmem_core.bench.report import compared
 from kvmem_core.model.files import locate
 from tests.vision.families import KINDS, tower_weights, write_settings
@@ -62,10 +60,7 @@ def screenshot(size: tuple[int, int], seed: int) -> list[dict[str, Any]]:
     lines = [f"Order {dice.randrange(10**6)} ships from gate {n}" for n in range(size[1] // 40)]
     font = ImageFont.load_default(28)
     ImageDraw.Draw(image).multiline_text((20, 10), "\n".join(lines), "black", font, spacing=12)
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    blocks = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+    blocks = [image_block(image), {"type": "text", "text": QUESTION}]
     return [{"role": "user", "content": blocks}]
 
 

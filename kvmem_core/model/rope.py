@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from kvmem_core.backends.shared.rebind import mix_in
+from kvmem_core.backends.shared.rope import rotated_channels
 
 _THRESHOLDS = ("original_max_position_embeddings", "max_position_embeddings")
 
@@ -33,9 +34,8 @@ class _ByPosition:
 
 def attach(module: Any) -> None:
     """Change a module if it is such a rotary embedding, which a trial shows."""
-    dims = getattr(module, "dims", None) or getattr(module, "dim", None)
-    kind = type(module).__name__.lower()
-    if not (dims and ("rope" in kind or "rotary" in kind)):
+    dims = rotated_channels(module)
+    if not dims:
         return
     x = mx.ones((1, 1, 10, dims))
     for name in _THRESHOLDS:

@@ -28,13 +28,18 @@ class _NarrowRope:
         return rotate(mx.repeat(x, self._repeats, axis=-2), *args, **options)[..., :1, :]
 
 
+def rotated_channels(module: Any) -> int | None:
+    """Return how many channels a module rotates, if it is a rotary embedding."""
+    kind = type(module).__name__.lower()
+    if "rope" not in kind and "rotary" not in kind:
+        return None
+    return getattr(module, "dims", None) or getattr(module, "dim", None)
+
+
 def widen_narrow_rope(model: Any) -> None:
     """Change this instance's rotary embeddings in place."""
     for module in model.modules():
-        kind = type(module).__name__.lower()
-        if ("rope" not in kind and "rotary" not in kind) or isinstance(module, _NarrowRope):
-            continue
-        channels = getattr(module, "dims", None) or getattr(module, "dim", None)
-        if channels and channels < _WIDE_ROPE:
+        channels = rotated_channels(module)
+        if channels and channels < _WIDE_ROPE and not isinstance(module, _NarrowRope):
             mix_in(module, _NarrowRope)
             vars(module)["_repeats"] = _WIDE_ROPE >> (channels.bit_length() - 1)

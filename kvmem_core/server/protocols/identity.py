@@ -1,12 +1,12 @@
 """Who is calling: the agent, and the end user behind it."""
 
 import contextlib
-import hashlib
 import json
 import re
 from typing import Any
 
 from kvmem_core import limits
+from kvmem_core.cache.naming import text_hash
 from kvmem_core.options import check_name
 
 # Claude Code's `metadata.user_id` is JSON, or in older versions this text.
@@ -33,7 +33,7 @@ def end_user(user: Any, *others: Any) -> str | None:
         return None
     if names == [user] and isinstance(user, str) and len(user) <= limits.MAX_NAME_CHARS:
         return user
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+    return text_hash(json.dumps(names))
 
 
 def without_session(user_id: str) -> str:

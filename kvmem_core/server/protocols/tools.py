@@ -1,7 +1,7 @@
 """A request's tools, of every kind, as the functions that the engine takes."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -96,6 +96,14 @@ class Toolbox:
         if tool.full_name in self._offered:
             raise RefusedError(f"two tools are named {tool.full_name!r}", param="tools")
         self._offered[tool.full_name] = tool
+
+    def offer_all(self, tools: list[Json], read: Callable[[Json, str], Tool | None]) -> None:
+        """Offer a request's `tools`. `read` returns None for a hosted one."""
+        for at, given in enumerate(tools):
+            if tool := read(given, f"tools[{at}]"):
+                self.offer(tool)
+            else:
+                self.leave_out(given, f"tools[{at}]")
 
     def leave_out(self, given: Json, where: str) -> None:
         """Note a hosted tool. One that brings a schema is a function with a mistyped type."""

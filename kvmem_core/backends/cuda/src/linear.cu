@@ -119,13 +119,6 @@ DEVICE void store(const float (&sums)[TOKEN_TILES][ROW_TILES][4], const Job& job
   }
 }
 
-#define OUT(n) T *out##n,
-#define OUTPUTS(n) int outputs##n,
-#define FIND(n)                                    \
-  if (rest >= 0) {                                 \
-    job = {ARRAYS(n), out##n, outputs##n, rest};   \
-    rest -= (outputs##n + ROWS - 1) / ROWS * ROWS; \
-  }
 #if EXPERTS
 #define ROUTING const int *order, const int4 *tiles,
 #else

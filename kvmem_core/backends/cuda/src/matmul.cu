@@ -128,14 +128,6 @@ DEVICE void store(const float (&sums)[TILES][2][4], const Job& job, T* out, int 
   }
 }
 
-#define OUT(n) T *out##n,
-#define OUTPUTS(n) int outputs##n,
-#define FIND(n)                                    \
-  if (rest >= 0) {                                 \
-    job = {ARRAYS(n), out##n, outputs##n, rest};   \
-    rest -= (outputs##n + ROWS - 1) / ROWS * ROWS; \
-  }
-
 KERNEL(u32* arrivals, float4* partials, const u16* x, EACH(PARAMETERS) EACH(OUT) EACH(OUTPUTS)
        int tokens, int inputs) {
   extern __shared__ __align__(128) u8 memory[];

@@ -111,3 +111,12 @@ DEVICE Piece load_piece(const Matrix& m, i64 row, int piece, int inputs) {
 #define PARAMETERS(n) const u32 *weights##n,
 #define ARRAYS(n) {weights##n}
 #endif
+
+// For a kernel with several matrices. FIND sets its `job` to the one that holds the output `rest`.
+#define OUT(n) T *out##n,
+#define OUTPUTS(n) int outputs##n,
+#define FIND(n)                                    \
+  if (rest >= 0) {                                 \
+    job = {ARRAYS(n), out##n, outputs##n, rest};   \
+    rest -= (outputs##n + ROWS - 1) / ROWS * ROWS; \
+  }

@@ -75,11 +75,7 @@ class Completion(Body):
             raise RefusedError("top_logprobs needs logprobs to be true", param="top_logprobs")
         self._check_continuation()
         toolbox = Toolbox()
-        for at, given in enumerate(self.tools):
-            if tool := _tool(given, f"tools[{at}]"):
-                toolbox.offer(tool)
-            else:
-                toolbox.leave_out(given, f"tools[{at}]")
+        toolbox.offer_all(self.tools, _tool)
         options = self.options(
             session,
             **_tool_options(toolbox, self.tool_choice),

@@ -45,11 +45,7 @@ class ToolChoice(Fields):
 
 def toolbox_of(tools: list[Json]) -> Toolbox:
     toolbox = Toolbox()
-    for at, given in enumerate(tools):
-        if tool := read_tool(given, f"tools[{at}]"):
-            toolbox.offer(tool)
-        else:
-            toolbox.leave_out(given, f"tools[{at}]")
+    toolbox.offer_all(tools, read_tool)
     # Any listed tool may be the client's own search, unless the request counts on a hosted one.
     hosted_search = any(kind.startswith("tool_search") for kind in toolbox.hosted.values())
     any_listed = any(not tool.deferred for tool in toolbox.tools.values())
