@@ -1,7 +1,6 @@
 """Learning a sliding window: how much history an app keeps, and where it lets it start."""
 
 import collections
-import math
 import statistics
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ Size = tuple[float, ...]
 
 class _Sample(NamedTuple):
     kept: Size  # the prompt that was sent
-    refused: Size | None  # the next larger one, if the app has dropped messages from it
+    refused: Size  # the next larger one; empty unless the app has dropped messages
 
 
 class Window:
@@ -36,7 +35,7 @@ class Window:
         if added := new[reply + 1 :]:
             inputs = self._inputs.setdefault(added[0]["role"], collections.deque(maxlen=_SAMPLES))
             inputs.append(_size(added))
-        refused = None
+        refused: Size = ()
         if dropped:
             self._head = head
             self._start_roles.add(new[head]["role"])
@@ -68,17 +67,20 @@ class Window:
         slid = [sample for sample in self._samples if sample.refused]
         if not slid:
             return None
-        fallback = None
-        for measure in (_MESSAGES, _QUESTIONS, _CHARACTERS):
+
+        def bounds(measure: int) -> tuple[float, float]:
             low = max(sample.kept[measure] for sample in self._samples)
-            high = min(sample.refused[measure] if sample.refused else math.inf for sample in slid)
-            if measure == _CHARACTERS:
-                return (measure, (low + high) / 2) if low < high * _BLUR else fallback
+            return low, min(sample.refused[measure] for sample in slid)
+
+        fallback = None
+        for measure in (_MESSAGES, _QUESTIONS):
+            low, high = bounds(measure)
             if low < high:
                 if all(sample.kept[measure] == low for sample in slid):
                     return measure, low
                 fallback = fallback or (measure, low)
-        return None
+        low, high = bounds(_CHARACTERS)
+        return (_CHARACTERS, (low + high) / 2) if low < high * _BLUR else fallback
 
 
 def _size(messages: Messages) -> Size:

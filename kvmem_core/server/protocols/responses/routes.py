@@ -62,7 +62,8 @@ async def create(request: Request, caller: Caller, body: Json) -> Response:
     namespace = caller.namespace(asked.namespace)
     previous = (asked.previous_response_id, len(earlier)) if asked.previous_response_id else None
     pending = stored.Pending(StoredResponses(caller.engine, namespace), namespace, items, previous)
-    await asyncio.to_thread(pending.begin)
+    if asked.store:
+        await asyncio.to_thread(pending.begin)
 
     def finish(reply: Reply) -> Json:
         response = writer.finished(reply)
