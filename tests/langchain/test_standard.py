@@ -76,12 +76,11 @@ class TestIntegration(Integration, ChatModelIntegrationTests):
     @pytest.fixture
     def folder(self, smol, request, monkeypatch):
         """The cases for images get a model that sees, and a picture that needs no download."""
-        if "image" not in request.node.name:
-            return smol
         monkeypatch.setattr(
             httpx, "get", lambda *_, **__: httpx.Response(200, content=saved(noise(1)))
         )
-        return request.getfixturevalue("seeing")
+        has_image = re.search("image|anthropic_inputs", request.node.name)
+        return request.getfixturevalue("seeing") if has_image else smol
 
     @property
     def chat_model_params(self):
