@@ -158,7 +158,7 @@ def test_a_custom_tool_is_held_to_its_grammar_in_both_apis(http):
     assert http.post(COMPLETIONS, json=ask | {"messages": history}).is_success
 
 
-def test_a_found_tool_costs_no_cache_and_stays_callable_in_later_responses(http):
+def test_a_found_tool_costs_no_cache_and_stays_callable_in_later_responses(http, engine):
     late = group("plan", function("list", defer_loading=True))
     ask = {"tools": [SEARCH, late], "instructions": "Be brief. " * 20, "prompt_cache_key": "finder"}
     search = {"input": QUESTION, "tool_choice": {"type": "tool_search"}}
@@ -167,6 +167,7 @@ def test_a_found_tool_costs_no_cache_and_stays_callable_in_later_responses(http)
     found = {"type": "tool_search_output", "call_id": first["output"][0]["call_id"]}
     previous = first
     for items in ([found | {"tools": [late]}], QUESTION):
+        engine.flush()  # a turn that comes before the idle prefill of the reply may lose a page
         going_on = {"input": items, "previous_response_id": previous["id"]}
         response = http.post(RESPONSES, json=ask | going_on | {"tool_choice": function("list")})
         usage = response.json()["usage"]
