@@ -23,6 +23,7 @@ from tests.helpers import KERNELS, ROUNDING, inside, together
 from tests.tiny import distributions, text
 from tests.vision import reference
 from tests.vision.families import KINDS, picture, user, write_settings
+from tests.vision.pictures import tiles_run
 
 pytestmark = pytest.mark.slow
 
@@ -84,10 +85,6 @@ def record_plans(engine):
 
     inside(engine, lambda core: core.observers).append(note)
     return plans
-
-
-def tiles_run(engine):
-    return inside(engine, lambda core: core.looking.tiles_run)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
