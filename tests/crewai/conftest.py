@@ -25,6 +25,12 @@ def private_home(monkeypatch):
     monkeypatch.setenv("HOME", HOME)
 
 
+@pytest.fixture(autouse=True)
+def own_runtime_state():
+    """A call outside a kickoff leaves state behind, which a later checkpoint would try to save."""
+    crewai_event_bus.reset_runtime_state()
+
+
 def pytest_collection_modifyitems(items):
     """CrewAI warns about its own use of its deprecated fields, a dozen times a run."""
     for item in items:
