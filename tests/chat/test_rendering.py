@@ -281,7 +281,8 @@ def test_an_integer_enum_with_a_default_keeps_harmony():
 
 def test_a_schema_that_the_template_chokes_on_is_listed_by_us_and_calls_stay_native(caplog):
     tools = [tool("weather", city={"type": "string", "description": 7})]
-    text = family("gptoss").text(EXCHANGE, tools=tools)
+    model = family.__wrapped__("gptoss")  # a new one, since a model warns only once
+    text = model.text(EXCHANGE, tools=tools)
     assert "You can call these tools" in text and " to=functions.weather" in text
     assert "built-in format is used for: tools (" in caplog.text
 

@@ -1,10 +1,8 @@
 """Any schema is enforced as far as a grammar can, validated in full, and harmless to others."""
 
-import gc
 import json
 import random
 import threading
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -231,22 +229,6 @@ def test_a_grammar_that_is_too_slow_lets_go_and_the_reply_is_still_validated(mon
     run = structured(WHOLE)
     assert run.write("no") == ""
     assert run.end().schema_error() == "the reply is not whole JSON"
-
-
-@pytest.mark.parametrize("collects", [True, False], ids=["the collector's", "its own"])
-def test_a_grammar_is_charged_only_for_a_pause_of_its_own(monkeypatch, collects):
-    clock, allowed = [0], constraint._allowed
-
-    def pause(matchers):
-        if not clock[0] and collects:
-            gc.collect()
-        clock[0] = 10
-        return allowed(matchers)
-
-    monkeypatch.setattr(constraint, "time", SimpleNamespace(thread_time=lambda: clock[0]))
-    monkeypatch.setattr(constraint, "_allowed", pause)
-    barred = structured(WHOLE).write("no")
-    assert bool(barred) == collects
 
 
 def random_schema(rng, depth=3):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from kvmem_core.chat.constraint.compiler import Compiler, Mask, Matcher, Matcher
 from kvmem_core.chat.constraint.loops import LoopDetector
 from kvmem_core.chat.reply.expectation import Expectation
 from kvmem_core.chat.reply.scanner import Scanner
+from kvmem_core.chat.work_time import work_time
 from kvmem_core.options import Options
 
 log = logging.getLogger("kvmem")
@@ -132,16 +132,9 @@ class Constraint:
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
-        """Charge the grammar for the time, unless Python collected all its garbage meanwhile.
-
-        With a few frameworks imported, that alone takes longer than a grammar may.
-        """
-        collections = gc.get_stats()[-1]["collections"]
-        started = time.thread_time()
+        started = work_time()
         yield
-        spent = time.thread_time() - started
-        if gc.get_stats()[-1]["collections"] == collections:
-            self._seconds -= spent
+        self._seconds -= work_time() - started
 
     def _check_budget(self) -> None:
         scanner = self._scanner

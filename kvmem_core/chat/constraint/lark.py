@@ -1,10 +1,10 @@
 """Collects the rules of one grammar, in llguidance's dialect of Lark."""
 
-import time
 from collections.abc import Hashable
 
 from kvmem_core.chat.schema.grammars import Grammar
 from kvmem_core.chat.values import dumps
+from kvmem_core.chat.work_time import work_time
 
 _MAX_RULES = 20_000
 _SECONDS = 2.0
@@ -19,7 +19,7 @@ class Lark:
 
     def __init__(self, tokens_by_symbol: dict[str, int], part: int) -> None:
         self.part, self.parts = part, 1
-        self.deadline = time.thread_time() + _SECONDS
+        self.deadline = work_time() + _SECONDS
         self._tokens = tokens_by_symbol
         self._lines: list[str] = []
         self._known: dict[Hashable, str] = {}
@@ -31,7 +31,7 @@ class Lark:
     def name(self) -> str:
         """Return a new name, to be defined later."""
         self._count += 1
-        if self._count > _MAX_RULES or time.thread_time() > self.deadline:
+        if self._count > _MAX_RULES or work_time() > self.deadline:
             raise TimeoutError
         return f"r{self._count}"
 

@@ -7,7 +7,6 @@ text's place, and the text itself goes into the last message, which is new anywa
 import itertools
 import math
 import re
-import time
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from kvmem_core import limits
 from kvmem_core.cache.messages import spliced
 from kvmem_core.chat.prompt.clock import find_clocks
 from kvmem_core.chat.values import Json
+from kvmem_core.chat.work_time import work_time
 from kvmem_core.errors import InvalidRequestError
 
 # In plain words: a small model tends to copy a pointer that has brackets or a tag.
@@ -40,7 +40,7 @@ def find_moves(messages: list[Json], volatile: str | bool | None) -> list[Move]:
     if volatile is False:
         return []
     pattern = _compile(volatile) if isinstance(volatile, str) else None
-    deadline = time.process_time() + _SECONDS  # the clock by which `regex` times out
+    deadline = work_time() + _SECONDS
     now = datetime.now(UTC)
     moves = []
     for index, message in enumerate(system_prompt(messages)):
@@ -99,7 +99,7 @@ def _unrolled_size(pattern: str) -> int:
 
 
 def _matches(pattern: Any, text: str, deadline: float) -> list[tuple[int, int]]:
-    seconds = max(deadline - time.process_time(), 0)
+    seconds = max(deadline - work_time(), 0)
     found = pattern.finditer(text, timeout=seconds, concurrent=True)
     spans = (match.span() for match in found if match[0])
     try:

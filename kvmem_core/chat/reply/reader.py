@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from kvmem_core.chat.schema.alternatives import alternatives, type_of
 from kvmem_core.chat.schema.normal import TYPES, Schema
 from kvmem_core.chat.template.syntax import NAME, Fields, Syntax, loosely
 from kvmem_core.chat.values import Json, dumps
+from kvmem_core.chat.work_time import work_time
 
 _LOOKUP_SECONDS = 0.1
 _ENVELOPE = {"type", "id", "name", "arguments", "parameters"}
@@ -176,7 +176,7 @@ class SyntaxReader(Reader):
 
     def _shapes(self, node: Any, schema: Schema) -> list[Json]:
         try:
-            return alternatives(node, schema, time.thread_time() + self._deadline)
+            return alternatives(node, schema, work_time() + self._deadline)
         except TimeoutError:
             self._deadline = 0  # this runs on the worker, so it is not tried again
             return [{"type": TYPES}]

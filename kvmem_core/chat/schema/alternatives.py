@@ -4,13 +4,13 @@ Every valid value fits one of them. What they cannot express is left to validati
 """
 
 import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from kvmem_core.chat.schema import grammars
 from kvmem_core.chat.schema.normal import TYPES, Schema, subschemas
 from kvmem_core.chat.values import Json, hashable
+from kvmem_core.chat.work_time import work_time
 
 # A union is not multiplied out past this many alternatives. One that stands alone may be larger.
 _MAX_PRODUCT = 64
@@ -32,7 +32,7 @@ def alternatives(node: Any, schema: Schema, deadline: float) -> list[Json]:
 
 
 def _in_time(deadline: float) -> bool:
-    if time.thread_time() > deadline:
+    if work_time() > deadline:
         raise TimeoutError
     return True
 

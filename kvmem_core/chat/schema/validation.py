@@ -4,7 +4,6 @@ import contextvars
 import functools
 import json
 import re
-import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
@@ -15,6 +14,7 @@ import referencing
 from kvmem_core.chat.schema import grammars, patterns
 from kvmem_core.chat.schema.normal import Schema, subschemas
 from kvmem_core.chat.values import Json, hashable
+from kvmem_core.chat.work_time import work_time
 
 # This runs on the worker, between the steps of every other request.
 _SECONDS = 0.25
@@ -32,7 +32,7 @@ class Validator:
     def violation(self, value: Any, schema: Schema) -> str | None:
         """Return why the value does not fit the schema, or None if it does."""
         self._seconds += _SECONDS_PER_CHARACTER * len(json.dumps(value))
-        _deadline.set(time.thread_time() + self._seconds)
+        _deadline.set(work_time() + self._seconds)
         try:
             # With a registry of its own, the validator has no way to retrieve a reference.
             validator = _validator_class(schema.whole_floats)(
@@ -42,12 +42,12 @@ class Validator:
         except (TimeoutError, RecursionError):
             return "checking it against the schema took too long"
         finally:
-            self._seconds = max(_deadline.get() - time.thread_time(), 0)
+            self._seconds = max(_deadline.get() - work_time(), 0)
         return None if error is None else f"{error.json_path}: {error.message}"[:300]
 
 
 def _time_left() -> float:
-    seconds = _deadline.get() - time.thread_time()
+    seconds = _deadline.get() - work_time()
     if seconds <= 0:
         raise TimeoutError
     return seconds
