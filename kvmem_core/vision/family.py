@@ -41,6 +41,16 @@ class Features:
     sections: tuple[int, ...] = ()  # for M-RoPE: the pairs of channels of each of its three axes
 
 
+def run_processor(processor: Any, image: "Image", **options: Any) -> Any:
+    """Run one of transformers' processors on an RGB image.
+
+    It gets an array with a stated layout. It would guess wrongly for a tiny image, and its releases
+    differ on what a stated layout means for one of Pillow's.
+    """
+    pixels = np.asarray(image).transpose(2, 0, 1)
+    return processor([pixels], input_data_format="channels_first", **options)
+
+
 class Tower(abc.ABC):
     """Create and use it on the worker thread."""
 

@@ -12,7 +12,7 @@ import transformers
 from PIL.Image import Image
 
 from kvmem_core.backends.interface import Array, Backend
-from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower
+from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower, run_processor
 from kvmem_core.vision.layers import Device, ModuleTower
 from kvmem_core.vision.siglip import Siglip
 
@@ -32,7 +32,7 @@ class Gemma3(Family):
         self._side = math.isqrt(self.settings.mm_tokens_per_image)
 
     def process(self, image: Image, max_tokens: int) -> Processed:
-        made = self._processor([image], do_pan_and_scan=False, input_data_format="channels_first")
+        made = run_processor(self._processor, image, do_pan_and_scan=False)
         tile = Tile(np.asarray(made["pixel_values"][0], np.float32), (self._side, self._side))
         return Processed(f"\n\n{self.marker}{self.token}<end_of_image>\n\n", [tile])
 

@@ -11,7 +11,7 @@ import transformers
 from PIL.Image import Image
 
 from kvmem_core.backends.interface import Array, Backend
-from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower
+from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower, run_processor
 from kvmem_core.vision.layers import Device, ModuleTower, Rotary, axial_angles, check_activation
 
 _BUDGETS = (70, 140, 280, 560, 1120)  # those that it was trained with
@@ -30,7 +30,7 @@ class Gemma4(Family):
 
     def process(self, image: Image, max_tokens: int) -> Processed:
         budget = self._budget(image, max_tokens)
-        made = self._processor([image], max_soft_tokens=budget, input_data_format="channels_first")
+        made = run_processor(self._processor, image, max_soft_tokens=budget)
         columns, rows = (made["image_position_ids"][0].max(axis=0) + 1).tolist()
         patches = np.asarray(made["pixel_values"][0][: rows * columns], np.float32)  # not padding
         pool = self._processor.pooling_kernel_size

@@ -13,7 +13,7 @@ from PIL.Image import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from kvmem_core.backends.interface import Array, Backend
-from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower
+from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower, run_processor
 from kvmem_core.vision.layers import Device, ModuleTower, Rotary, axial_angles, check_activation
 
 _MAX_ASPECT = 200  # the most that `smart_resize` takes
@@ -36,7 +36,7 @@ class Qwen(Family):
     def process(self, image: Image, max_tokens: int) -> Processed:
         rows, columns = self._grid(image, max_tokens)
         image = image.resize((columns * self._side, rows * self._side), self._processor.resample)
-        patches = self._processor([image], do_resize=False)["pixel_values"]
+        patches = run_processor(self._processor, image, do_resize=False)["pixel_values"]
         return Processed(self.marker, [Tile(np.asarray(patches, np.float32), (rows, columns))])
 
     def positions(self, grid: tuple[int, int]) -> int:

@@ -11,7 +11,7 @@ import transformers
 from PIL.Image import Image
 
 from kvmem_core.backends.interface import Array, Backend
-from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower
+from kvmem_core.vision.family import Family, Features, Processed, Tile, Tower, run_processor
 from kvmem_core.vision.layers import Device, ModuleTower
 from kvmem_core.vision.siglip import Siglip
 
@@ -32,12 +32,8 @@ class SmolVLM(Family):
 
     def process(self, image: Image, max_tokens: int) -> Processed:
         tile = self._processor.max_image_size["longest_edge"]
-        made = self._processor(
-            [[image]],
-            size={"longest_edge": tile * self._tiles_along(image, tile, max_tokens)},
-            input_data_format="channels_first",  # it would guess wrongly for a tiny image
-            return_row_col_info=True,
-        )
+        size = {"longest_edge": tile * self._tiles_along(image, tile, max_tokens)}
+        made = run_processor(self._processor, image, size=size, return_row_col_info=True)
         text = ""
         for row in range(1, made["rows"][0][0] + 1):
             for column in range(1, made["cols"][0][0] + 1):
