@@ -1,10 +1,12 @@
 """A loaded model, with the fastest route through it that gives mlx-lm's own results."""
 
+import contextlib
 import functools
+import gc
 import hashlib
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,13 +50,7 @@ class Model:
         memory = self.backend.usable_memory()
         self._failures: dict[Route, str] = {}  # why each route that was tried failed the probe
         try:
-            # A large tokenizer takes as long to parse as the weights take to read.
-            with ThreadPoolExecutor(1, "kvmem-tokenizer") as thread:
-                tokenizer = thread.submit(_load_tokenizer, self.folder, trust)
-                self.weights = shared_weights(self.folder, config, self.backend)
-                if config.wire_weights:
-                    self.backend.wire(self.weights)
-            self.tokenizer = tokenizer.result()
+            self._load_files()
             settings = self.weights.settings
             settings = settings | (settings.get("text_config") or {})
             self.context_length = config.context_length or _context_length(settings)
@@ -128,6 +124,18 @@ class Model:
         """Give this engine's memory budget back to the others."""
         self.share.close()
 
+    def _load_files(self) -> None:
+        """A large tokenizer takes as long to parse as the weights take to read."""
+        config = self._config
+        with _collector_paused(), ThreadPoolExecutor(1, "kvmem-tokenizer") as thread:
+            tokenizer = thread.submit(_load_tokenizer, self.folder, config.trust_remote_code)
+            if self.backend.moves_weights:
+                wait([tokenizer])  # both need the GIL, and would only slow each other
+            self.weights = shared_weights(self.folder, config, self.backend)
+            if config.wire_weights:
+                self.backend.wire(self.weights)
+        self.tokenizer = tokenizer.result()
+
     def _layers(self, bits: int) -> LayerMap:
         return LayerMap(self._probe.caches, self.weights.dtype, bits, latent=self.route.latent)
 
@@ -184,6 +192,18 @@ class Model:
             if self.backend.has_shortcuts(route.mixed):
                 yield replace(route, shortcuts=True)
             yield route
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing a tokenizer makes a list for each merge, which sets off many full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

@@ -55,11 +55,15 @@ class Weights:
     def __init__(self, folder: Path, config: Config, backend: Backend) -> None:
         with _without_strays(folder) as view:
             module, self.settings = utils.load_model(
-                view, get_model_classes=_classes, trust_remote_code=config.trust_remote_code
+                view,
+                lazy=True,
+                get_model_classes=_classes,
+                trust_remote_code=config.trust_remote_code,
             )
         if config.adapter_path:
             module = _with_adapter(module, config.adapter_path)
-        mx.eval(module)  # RoPE tables too: a lazy array cannot cross threads
+        if not backend.moves_weights:
+            mx.eval(module)
         self.module = module
         self.nbytes, self.dtype = _size_and_dtype(module)
         self._lock = threading.Lock()
@@ -67,6 +71,7 @@ class Weights:
         for submodule in module.modules():
             rope.attach(submodule)
         self._switch = backend.adopt(module)
+        mx.eval(module)  # RoPE tables too: a lazy array cannot cross threads
         for submodule in module.modules():
             rebind(submodule, scaled_dot_product_attention=seam.attention)
             recurrent.attach(submodule)

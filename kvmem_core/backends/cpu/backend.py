@@ -21,6 +21,7 @@ class CpuBackend(Backend):
 
     name = "cpu"
     shortcuts = "any recurrent layers, and the operations between products"
+    moves_weights = True
     prefill_chunk = 256
     replays = True
     absorbs_chunks = True  # a chunk is too short to repay expanding the whole context

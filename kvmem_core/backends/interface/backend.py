@@ -67,6 +67,8 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     # What the shortcuts take over from MLX, for `kvmem doctor`.
     shortcuts = ""
+    # Whether `adopt` copies the weights out of MLX. It then reads them itself, a matrix at a time.
+    moves_weights = False
     # Prompt tokens in one step: enough to keep the device busy.
     prefill_chunk: int
     # A shorter chunk for steps in which other agents decode, where a full one would stall them.
