@@ -21,6 +21,7 @@ PRAGMA fullfsync = ON;
 PRAGMA secure_delete = ON;
 PRAGMA recursive_triggers = ON;
 PRAGMA temp_store = MEMORY;
+PRAGMA cache_size = -16384;
 PRAGMA wal_autocheckpoint = 128;
 PRAGMA journal_size_limit = 0;
 """
