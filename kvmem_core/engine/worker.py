@@ -20,6 +20,7 @@ from kvmem_core.cache.pages import Pages
 from kvmem_core.config import Config
 from kvmem_core.engine import lifetime
 from kvmem_core.engine.progress import announcing_load
+from kvmem_core.engine.read_ahead import reading_ahead
 from kvmem_core.engine.request import Priority, Request, Status
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
 from kvmem_core.remote.tier import SharedTier
@@ -199,12 +200,13 @@ class Worker:
             self.shared = SharedTier(config.remote_cache, self.store)
             stack.callback(self.shared.close)
             stack.callback(self._finish_uploads)
-        # These load MLX, which `import kvmem` does not.
-        from kvmem_core.engine.core import Core
-        from kvmem_core.engine.streams import worker_streams
+        with reading_ahead(self.store):
+            # These load MLX, which `import kvmem` does not.
+            from kvmem_core.engine.core import Core
+            from kvmem_core.engine.streams import worker_streams
 
-        stack.enter_context(worker_streams())
-        self._core = Core(model, config, self.store, self.shared, self._inbox.put)
+            stack.enter_context(worker_streams())
+            self._core = Core(model, config, self.store, self.shared, self._inbox.put)
         self._loaded = True
         stack.callback(self._free_model)
         self._helpers = Background("kvmem-store", _STORE_THREADS)

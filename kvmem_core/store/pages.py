@@ -8,6 +8,7 @@ import collections
 import contextlib
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from sqlite3 import Connection
 
 import numpy as np
@@ -30,6 +31,10 @@ class StoredPages:
         """Return the size of each of these pages that is stored."""
         places = self._folder.query(placement.locate, keys)
         return {key: place.row_bytes for key, place in places.items()}
+
+    def latest_files(self, branches: int) -> list[Path]:
+        names = self._folder.query(placement.latest_files, branches)
+        return [self._folder.pages / name for name in names]
 
     def read(self, rows: Mapping[bytes, Rows]) -> tuple[set[bytes], bool]:
         """Fill each key's row. Returns the keys that could not be, and whether damage was found.

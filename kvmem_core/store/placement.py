@@ -70,6 +70,14 @@ def file_sizes(sql: Connection) -> dict[str, int]:
     return {_checked(name): size for name, size in sql.execute("SELECT name, size FROM files")}
 
 
+def latest_files(sql: Connection, branches: int) -> list[str]:
+    """Return the files of the latest branches, newest branch first."""
+    query = """SELECT name FROM (SELECT * FROM branches ORDER BY last_used DESC LIMIT ?) b
+        JOIN refs ON branch = b.number JOIN pages USING (key) JOIN files ON files.number = file
+        GROUP BY name ORDER BY max(last_used) DESC"""
+    return [_checked(name) for (name,) in sql.execute(query, (branches,))]
+
+
 def contents(sql: Connection, name: str) -> list[bytes]:
     """Return the keys of a file's live rows."""
     query = "SELECT key FROM pages JOIN files ON files.number = file WHERE name = ?"

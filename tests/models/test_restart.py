@@ -2,15 +2,17 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 
 from kvmem import Engine
 from kvmem_core.backends import device
 from kvmem_core.backends.portable.group import _Pass
-from kvmem_core.engine import progress
+from kvmem_core.engine import progress, read_ahead
 from kvmem_core.model import model, probe
 from tests.helpers import inside
+from tests.tiny import ask, conversation, text
 
 
 @pytest.fixture
@@ -57,3 +59,28 @@ def test_a_slow_load_is_announced_on_a_terminal(start, monkeypatch, capsys, show
     monkeypatch.setattr(progress, "LOAD_DELAY_SECONDS", 0)
     start(progress=shown)
     assert ("Loading the model" in capsys.readouterr().err) == bool(shown)
+
+
+def test_the_latest_agents_pages_are_read_while_the_model_loads(tiny, tmp_path, monkeypatch):
+    files = {}
+    with Engine(tiny(), cache_dir=tmp_path) as engine:
+        for number, agent in enumerate(["old", "middle", "new"]):
+            before = set(tmp_path.glob("pages/*"))
+            ask(engine, conversation(text(200, number), "hi"), agent=agent)
+            engine.flush()
+            files[agent] = set(tmp_path.glob("pages/*")) - before
+    opened = []
+    finished = threading.Event()
+    read, load = read_ahead._read, model.Model._load_files
+    monkeypatch.setattr(read_ahead, "_BRANCHES", 2)
+    monkeypatch.setattr(read_ahead, "_read", lambda *args: (read(*args), finished.set()))
+    monkeypatch.setattr(model.Model, "_load_files", lambda self: (finished.wait(60), load(self)))
+
+    def recording(path, *args, **options):
+        opened.append(path)
+        return open(path, *args, **options)
+
+    monkeypatch.setattr(read_ahead, "open", recording, raising=False)
+    Engine(tiny(), cache_dir=tmp_path).close()
+    assert set(opened) == files["new"] | files["middle"]
+    assert opened[0] in files["new"]
