@@ -1,22 +1,26 @@
 """llama.cpp's `llama-server` as a contender. It gets token ids, so tokenizing is not timed."""
 
 import contextlib
+import itertools
+import queue
 import shlex
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from benchmarks.recordings import Turn
 from kvmem_core.bench.contenders import GREEDY, drop_from_page_cache
 from kvmem_core.bench.prompts import Messages, Prompts
 
 _START_SECONDS = 120
 _SPARE_TOKENS = 1024
+_WARM_UP_TOKENS = 64
 
 
 class LlamaCpp:
@@ -115,6 +119,42 @@ class LlamaCpp:
         with ThreadPoolExecutor(len(ids)) as threads:
             runs = [max(threads.map(milliseconds, range(len(ids)))) for _ in range(repeats)]
         return [1000 * (tokens - 1) * len(ids) / slowest for slowest in runs]
+
+    def replay(self, talks: Sequence[Sequence[Turn]], at_once: int) -> dict[str, Any]:
+        """Hold recorded conversations. Each agent of a running one has a slot of its own.
+
+        The server cannot be dictated to. It writes as many tokens as the recorded reply has, and
+        then prefills the recorded one with the next turn.
+        """
+        most_agents = max(len({turn.agent for turn in talk}) for talk in talks)
+        longest = max(len(turn.prompt) + len(turn.reply) for talk in talks for turn in talk)
+        self.forget()
+        self._fit(at_once * most_agents, longest)
+        first_slots: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for number in range(at_once):
+            first_slots.put(number * most_agents)
+
+        def hold(talk: Sequence[Turn]) -> list[Any]:
+            first = first_slots.get()
+            agents = dict.fromkeys(turn.agent for turn in talk)
+            slots = {agent: slot for slot, agent in enumerate(agents, first)}
+            try:
+                return [
+                    self._complete(t.prompt, len(t.reply), id_slot=slots[t.agent]) for t in talk
+                ]
+            finally:
+                first_slots.put(first)
+
+        self._complete([0] * _WARM_UP_TOKENS, 8)
+        with ThreadPoolExecutor(at_once) as threads:
+            start = time.perf_counter()
+            timings = list(itertools.chain(*threads.map(hold, talks)))
+            seconds = time.perf_counter() - start
+        return {
+            "seconds": seconds,
+            "tokens": sum(timing["predicted_n"] for timing in timings),
+            "prefilled": sum(timing["prompt_n"] for timing in timings),
+        }
 
     def forget(self) -> None:
         self._running.close()

@@ -1,70 +1,44 @@
-"""Recorded conversations as whole jobs, beside mlx-lm with its prompt cache.
+"""Recorded conversations as whole jobs, beside mlx-lm with its prompt cache, and llama.cpp.
 
     python -m benchmarks.traces --model M FILE.jsonl ... [--at-once 1 8] [--conversations N]
+        [--llama-cpp "llama-server -m FILE.gguf -ngl 99 -fa on"]
 
 A line has `messages`, and `tools` or null. In a group chat, `agents` maps each name to its system
 prompt. Each recorded reply is asked for in turn. The whole model runs and samples greedily, and
-the recorded token then replaces its choice, in both contenders. So any weights will do, and the
-drafter sees a token only once it has been spoken. mlx-lm's prompts are tokenized beforehand.
+the recorded token then replaces its choice, in kvmem and in mlx-lm. So any weights will do, and
+the drafter sees a token only once it has been spoken. The peers' prompts are tokenized beforehand.
+llama.cpp writes a reply of the same length instead, and so prefills each recorded reply once more.
 """
 
 import argparse
 import collections
+import contextlib
 import functools
 import itertools
 import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
 from benchmarks.common import publish
+from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.recordings import Turn, turns_of
 from kvmem import Engine
 from kvmem_core.bench.contenders import MlxLm
 from kvmem_core.bench.instruments import Instruments
-from kvmem_core.bench.prompts import Messages, Prompts
+from kvmem_core.bench.prompts import Prompts
 from kvmem_core.bench.speed import in_new_process
 from kvmem_core.cli.text import read_text
 
 CONTENDERS = ("kvmem", "no drafts", "mlx-lm")
-
-
-class Turn(NamedTuple):
-    agent: str
-    messages: Messages
-    tools: list[Any] | None
-    prompt: list[int]
-    reply: list[int]  # up to the token that ends it
-
-
-def turns_of(record: dict[str, Any], prompts: Prompts) -> Iterator[Turn]:
-    tools, ends = record.get("tools"), prompts.tokenizer.eos_token_ids
-    for place, message in enumerate(record["messages"]):
-        if message["role"] != "assistant":
-            continue
-        agent = message.get("name", "assistant")
-        *messages, said = (_seen_by(agent, other) for other in record["messages"][: place + 1])
-        if system := (record.get("agents") or {}).get(agent):
-            messages.insert(0, {"role": "system", "content": system})
-        prompt = prompts.encode(messages, tools=tools)
-        whole = prompts.encode([*messages, said, {"role": "user", "content": "."}], tools=tools)
-        if whole[: len(prompt)] == prompt:  # else the recording goes on from the same speaker
-            end = next(n for n in range(len(prompt), len(whole)) if whole[n] in ends)
-            yield Turn(agent, messages, tools, prompt, whole[len(prompt) : end + 1])
-
-
-def _seen_by(agent: str, message: dict[str, Any]) -> dict[str, Any]:
-    rest = {key: value for key, value in message.items() if key != "name"}
-    if message["role"] == "tool" or message.get("name", agent) == agent:
-        return rest
-    return {"role": "user", "content": f"{message['name']}: {message['content']}"}
 
 
 def with_kvmem(model: str, talks: list[list[Turn]], at_once: int, drafts: bool) -> dict[str, Any]:
@@ -141,6 +115,12 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     files = [read_text(file).splitlines()[args.skip :][: args.conversations] for file in args.files]
     lines = filter(None, itertools.chain(*itertools.zip_longest(*files)))  # the files take turns
     talks = [talk for line in lines if (talk := list(turns_of(json.loads(line), prompts)))]
+    if name == "llama.cpp":
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.closing(LlamaCpp(args.llama_cpp, prompts, Path(folder))) as server,
+        ):
+            return {f"{count} at once": server.replay(talks, count) for count in args.at_once}
     if name == "mlx-lm":
         run = functools.partial(with_mlx_lm, MlxLm(args.model, prompts, Path()).model)
     else:
@@ -162,9 +142,11 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, help="take only so many from each file")
     parser.add_argument("--skip", type=int, default=0, help="leave out the first of each file")
     parser.add_argument("--only", choices=CONTENDERS, nargs="+", default=CONTENDERS)
+    parser.add_argument("--llama-cpp", metavar="COMMAND", help="also time this llama-server")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
-    results = {name: in_new_process(measure, name, args) for name in args.only}
+    names = [*args.only, "llama.cpp"] if args.llama_cpp else args.only
+    results = {name: in_new_process(measure, name, args) for name in names}
     rows = [
         {"": label} | {f"{name}, s": f"{results[name][label]['seconds']:.1f}" for name in results}
         for label in results[args.only[0]]
