@@ -56,6 +56,13 @@ OTHERS = [
 
 
 @pytest.fixture(autouse=True)
+def on_the_cpu():
+    """On an NVIDIA GPU, MLX would compile each quantized product of the reference first."""
+    with mx.stream(mx.cpu):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def unrounded_inputs(monkeypatch):
     """The bfloat16 dot product would hide small errors. It has its own test, as an operation."""
     monkeypatch.setattr(target, "BFLOAT_DOT", False)
