@@ -49,6 +49,11 @@ def stamps(paths: list[Path]) -> list[tuple[str | int, ...]]:
     return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
 
 
+def folder_stamps(*folders: Path | None) -> list[tuple[Path, list[tuple[str | int, ...]]]]:
+    """Identify all the files of a model, and of its adapter if it has one."""
+    return [(each.resolve(), stamps(sorted(each.glob("*.*")))) for each in folders if each]
+
+
 def _hash_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 

@@ -22,7 +22,7 @@ from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError, summary
 from kvmem_core.model.files import locate, sampling_defaults, weight_files
-from kvmem_core.model.fingerprint import Memo, code_hash, fingerprint, stamps
+from kvmem_core.model.fingerprint import Memo, code_hash, fingerprint, folder_stamps
 from kvmem_core.model.layer_map import LayerMap
 from kvmem_core.model.network import Network, Route
 from kvmem_core.model.probe import Probe
@@ -175,8 +175,7 @@ class Model:
     def _probe_key(self) -> str:
         """Name all that the probe's result depends on, so that a later start can skip it."""
         config = self._config
-        folders = [folder for folder in (self.folder, config.adapter_path) if folder]
-        files = [(folder.resolve(), stamps(sorted(folder.glob("*.*")))) for folder in folders]
+        files = folder_stamps(self.folder, config.adapter_path)
         code = code_hash(), mx.__version__, mlx_lm.__version__, self.backend.identity()
         return repr((files, self._probe.signature, config.kv_bits, code))
 

@@ -21,7 +21,7 @@ from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
 from kvmem_core.model import recurrent, rope, seam, smolvlm
 from kvmem_core.model.files import WEIGHTS_PATTERN, weight_files
-from kvmem_core.model.fingerprint import stamps
+from kvmem_core.model.fingerprint import folder_stamps
 from kvmem_core.model.images import ImageRows, showing
 from kvmem_core.model.layer_map import dtype_name
 
@@ -115,9 +115,8 @@ class Weights:
 
 def shared_weights(folder: Path, config: Config, backend: Backend) -> Weights:
     """Load a model's weights, unless an open engine has these very files loaded."""
-    folders = [folder, config.adapter_path] if config.adapter_path else [folder]
-    files = [stamps(sorted(each.glob("*.*"))) for each in folders]
-    key = repr((folder.resolve(), files, config.trust_remote_code, backend.name))
+    files = folder_stamps(folder, config.adapter_path)
+    key = repr((files, config.trust_remote_code, backend.name))
     with _loading:
         return _loaded.get(key) or _loaded.setdefault(key, Weights(folder, config, backend))
 
