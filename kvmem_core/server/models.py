@@ -88,7 +88,7 @@ class Models:
             return cls.of(Engine(names[0], **options))
         # These load MLX.
         from kvmem_core.backends.memory.usable import usable_memory
-        from kvmem_core.model.files import locate
+        from kvmem_core.model.files import locate, weight_files
 
         config = Config.parse(options)
         if len(set(names)) > 1 and (config.adapter_path or config.revision):
@@ -97,7 +97,7 @@ class Models:
         for name in names:
             trust = config.trust_remote_code
             folder = locate(name, trust_remote_code=trust, revision=config.revision)
-            weights[name] = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+            weights[name] = sum(file.stat().st_size for file in weight_files(folder))
         total = usable_memory().planned if allowance is None else allowance
         room, share = share_memory(weights, total, config.memory_budget)
         # Without either setting, the open engines divide what their weights leave by themselves.
