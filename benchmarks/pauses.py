@@ -30,8 +30,9 @@ from kvmem_core.bench.report import summary
 
 REPLY_TOKENS = 8
 THINK_SECONDS = 0.05  # between turns
-# One printable token again and again, so that every step gives a chunk.
-STREAM = {"temperature": 0, "logit_bias": {100: 100}}
+# One printable token again and again, so that every step gives a chunk. In SmolLM2 it is a digit,
+# which is never merged, so the next turn finds the reply in the cache.
+STREAM = {"temperature": 0, "logit_bias": {33: 100}}
 
 
 def conversation(prompts: Prompts, length: int, tokens: int) -> Messages:
@@ -40,7 +41,7 @@ def conversation(prompts: Prompts, length: int, tokens: int) -> Messages:
     return [{"role": role, "content": prompts.passage(tokens)} for role in roles]
 
 
-def longest_pause(engine: Engine, messages: Messages, turns: int) -> float:
+def longest_pause(engine: Engine, messages: Messages, questions: list[str]) -> float:
     """Return milliseconds. The conversation must be cached."""
     streaming = threading.Event()
     over = threading.Event()
@@ -60,9 +61,11 @@ def longest_pause(engine: Engine, messages: Messages, turns: int) -> float:
         listening = thread.submit(listen)
         try:
             streaming.wait(600)
-            for _ in range(turns):
+            answer = "I see."
+            for question in questions:
+                messages = turn(messages, answer, question)
                 reply = engine.chat(messages, agent="talker", max_tokens=REPLY_TOKENS, **STREAM)
-                messages = turn(messages, reply.text, "Go on.")
+                answer = reply.text
                 time.sleep(THINK_SECONDS)
         finally:
             over.set()
@@ -98,7 +101,9 @@ def main() -> None:
                 for messages, runs in zip(talks, pauses, strict=True):
                     engine.prime(messages, agent="talker")
                     engine.flush()
-                    pause = longest_pause(engine, messages, args.turns)
+                    # New questions in each run, or its turns would be whole hits in the cache.
+                    questions = [prompts.passage(args.tokens) for _ in range(args.turns)]
+                    pause = longest_pause(engine, messages, questions)
                     if repeat:  # the first run compiles kernels
                         runs.append(pause)
     rows = [
