@@ -53,8 +53,9 @@ class Core:
         offload = self._renderers.submit
         speculator = self._speculator() if config.speculate else None
         self.scheduler = Scheduler(self.tiers, offload, chunk, config.max_batch, speculator)
-        if backend.chunk_beside_decodes and not config.prefill_chunk:
-            self.scheduler.chunk_beside_decodes = min(chunk, backend.chunk_beside_decodes)
+        if not config.prefill_chunk:
+            self.scheduler.chunk_beside_decodes = min(chunk, backend.chunk_beside_decodes or chunk)
+            self.scheduler.long_context = backend.long_context
         self.looking = Looking(model, offload, self.scheduler.fail, self._scratch_holds(1))
         self.idle = IdlePrefills(self.scheduler, offload)
         self._foresight = Foresight(self.preparer)

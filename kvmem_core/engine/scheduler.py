@@ -9,6 +9,7 @@ A turn is committed before its caller gets the reply, so whatever the caller doe
 import collections
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -51,6 +52,7 @@ class Scheduler:
         self._offload = offload
         self._chunk = chunk
         self.chunk_beside_decodes = chunk  # a backend may want a shorter one
+        self.long_context = math.inf  # as `Backend.long_context`
         self._idle_chunk = max(PAGE, chunk // 8 // PAGE * PAGE)  # small, to give way at once
         self._max_batch = max_batch
         self._steps = itertools.count()
@@ -242,14 +244,20 @@ class Scheduler:
         if prefilling and next(self._steps) % _FAIR_STEP:
             prefilling.sort(key=lambda request: request.turn.sequence.remaining)
         chunk = self.chunk_beside_decodes if plan else self._chunk
-        budget = chunk
+        long_context = self.long_context if plan else math.inf
+        budget: float = chunk
         for request in prefilling:
             size = self._idle_chunk if request.priority is Priority.IDLE else chunk
             sequence = request.turn.sequence
-            count = request.prompt.run_length(sequence.length, sequence.next_chunk(size))
-            if count <= budget or budget == chunk:  # an image that cannot be cut may exceed it
+            count = sequence.next_chunk(size)
+            cost = max(1, sequence.length / long_context)  # of a token
+            if cost > 1:  # so that it stalls the decodes no longer than with a short history
+                new = max(len(request.prompt.tokens) - request.turn.cached_tokens, count)
+                count = min(count, math.ceil(min(size, new) / cost))
+            count = request.prompt.run_length(sequence.length, count)
+            if count * cost <= budget or budget == chunk:  # an image that cannot be cut exceeds it
                 plan[request] = _feed(request, count)
-                budget -= count
+                budget -= count * cost
         return plan
 
     def _seal(self, seals: dict[Request, list[Seal]]) -> None:

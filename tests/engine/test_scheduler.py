@@ -94,6 +94,18 @@ def test_decodes_come_first_and_prefills_share_the_token_budget():
     assert bench.step() == dict.fromkeys("abc", (1, 1))
 
 
+def test_a_long_history_takes_shorter_chunks_only_beside_decodes():
+    bench = Bench()
+    bench.scheduler.long_context = 100
+    bench.add("a", 384, reply=1, start=0)
+    assert [bench.step()["a"][0] for _ in range(3)] == [128, 128, 128]
+    bench.add("b", 10)
+    bench.step()
+    turn = bench.add("c", 404, start=0).turn
+    assert [bench.step()["c"] for _ in range(4)] == [(6, 0), (6, 0), (6, 0), (2, 1)]
+    assert turn.cached_tokens == 384
+
+
 def test_a_status_moves_from_waiting_to_finished():
     bench = Bench(max_batch=1)
     first, second = bench.add("a", 10, reply=2), bench.add("b", 10)

@@ -23,6 +23,7 @@ class CpuBackend(Backend):
     shortcuts = "any recurrent layers, and the operations between products"
     moves_weights = True
     prefill_chunk = 256
+    long_context = 4096
     replays = True
     absorbs_chunks = True  # a chunk is too short to repay expanding the whole context
 

@@ -1,6 +1,7 @@
 """What the model and the engine ask of a device."""
 
 import abc
+import math
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -73,6 +74,8 @@ class Backend(abc.ABC):
     prefill_chunk: int
     # A shorter chunk for steps in which other agents decode, where a full one would stall them.
     chunk_beside_decodes: int | None = None
+    # Past this length, attention takes most of a token's time, and those chunks shrink to match.
+    long_context: float = math.inf
     # Whether to queue the next decode before this one's tokens are read.
     lookahead = False
     # Whether a short pass is submitted to the device while the host still builds it.
