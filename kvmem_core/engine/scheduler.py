@@ -248,13 +248,8 @@ class Scheduler:
         budget: float = chunk
         for request in prefilling:
             size = self._idle_chunk if request.priority is Priority.IDLE else chunk
-            sequence = request.turn.sequence
-            count = sequence.next_chunk(size)
-            cost = max(1, sequence.length / long_context)  # of a token
-            if cost > 1:  # so that it stalls the decodes no longer than with a short history
-                new = max(len(request.prompt.tokens) - request.turn.cached_tokens, count)
-                count = min(count, math.ceil(min(size, new) / cost))
-            count = request.prompt.run_length(sequence.length, count)
+            cost = max(1, request.turn.sequence.length / long_context)  # of a token
+            count = _chunk_length(request, size, cost)
             if count * cost <= budget or budget == chunk:  # an image that cannot be cut exceeds it
                 plan[request] = _feed(request, count)
                 budget -= count * cost
@@ -323,6 +318,16 @@ class Scheduler:
         self._tiers.release(request.turn)
         self._move(request, Status.FINISHED)
         self._blocked = False
+
+
+def _chunk_length(request: Request, size: int, cost: float) -> int:
+    """Where a token costs more, feed fewer, so that a long history stalls nobody for longer."""
+    sequence = request.turn.sequence
+    count = sequence.next_chunk(size)
+    if cost > 1:
+        new = max(len(request.prompt.tokens) - request.turn.cached_tokens, count)
+        count = min(count, math.ceil(min(size, new) / cost))
+    return request.prompt.run_length(sequence.length, count)
 
 
 def _feed(request: Request, count: int) -> Feed:
