@@ -36,7 +36,9 @@ def pause_in(monkeypatch, collects):
 
         monkeypatch.setattr(owner, name, paused)
 
-    return patch
+    gc.disable()  # a collection of its own accord could fall on a pause that is meant to be work
+    yield patch
+    gc.enable()
 
 
 def test_a_valid_call_stays_valid(pause_in, collects):
