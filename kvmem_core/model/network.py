@@ -114,6 +114,8 @@ class Network:
         cached_layers = len(layers.caches(lambda layer: layer))
         self._ends_uncached = not self.spec.state and cached_layers < len(weights.module.layers)
         self._refusals: set[str] = set()  # each is logged once
+        if self.replayer:
+            self.replayer.prepare(self._run)
 
     def forward(self, sequences: Sequence[SequenceInput]) -> Output:
         """Build one step. The logits are `[rows, vocabulary]`, in the order of the sequences."""

@@ -42,10 +42,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
 template <class V> V __ldg(const V* at) { return *at; }
-template <class V> V __ldcs(const V* at) { return *at; }
-template <class V> V __ldcg(const V* at) { return *at; }
 template <class V, class W> V atomicAdd(V* at, W x) { V old = *at; *at += x; return old; }
-inline unsigned atomicInc(unsigned* at, unsigned top) { unsigned old = *at; *at = old >= top ? 0 : old + 1; return old; }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float __int_as_float(unsigned x) { return __uint_as_float(x); }
@@ -57,7 +54,6 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned picks) {
   return out;
 }
 inline unsigned __cvta_generic_to_shared(const void* at) { return (const unsigned char*)at - emu::dynamic; }
-inline void __threadfence() {}
 inline void __syncthreads() { emu::barrier(0); }
 inline int __syncthreads_count(bool vote) { return emu::barrier(vote); }
 inline bool __syncthreads_or(bool vote) { return emu::barrier(vote); }
@@ -109,8 +105,19 @@ inline void fma_rn_bf16x2(unsigned& d, unsigned a, unsigned b, unsigned c) { fma
 inline void fma_rn_f16x2(unsigned& d, unsigned a, unsigned b, unsigned c) { fma<false>(d, a, b, c); }
 inline void ex2_approx_ftz_f32(float& x) { x = exp2f(x); }
 inline void lop3_b32(unsigned& d, unsigned a, unsigned b, unsigned c) { d = a & b | c; }  // 0xea
+inline void prmt_b32(unsigned& d, unsigned a, unsigned b, unsigned picks) {
+  d = __byte_perm(a, b, picks);
+  for (int i = 0; i < 4; i++) {
+    if (picks >> 4 * i & 8) d = d & ~(255u << 8 * i) | (d >> 8 * i + 7 & 1) * 255u << 8 * i;
+  }
+}
 inline void prefetch_global_L2(const void*) {}
-inline void cp_async_cg_shared_global(unsigned to, const void* from) { memcpy(emu::dynamic + to, from, 16); }
+inline void cp_async_cg_shared_global(unsigned to, const void* from, int size) {
+  size ? memcpy(emu::dynamic + to, from, 16) : memset(emu::dynamic + to, 0, 16);
+}
+inline void cp_async_ca_shared_global(unsigned to, const void* from, int size) {
+  size ? memcpy(emu::dynamic + to, from, 4) : memset(emu::dynamic + to, 0, 4);
+}
 inline void cp_async_commit_group() {}
 inline void cp_async_wait_group() {}
 inline void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(unsigned& m0, unsigned& m1, unsigned& m2,

@@ -43,6 +43,7 @@ def _as_call(statement):
 def _library(source, name):
     source = re.sub(r'#define MMA.*?else MMA\("f16"\);', _MMA, source, flags=re.S)
     source = re.sub(r"extern __shared__ .* memory\[\];", "u8* memory = emu::dynamic;", source)
+    source = source.replace("u64(x) % 16", "u64(x) % 8")  # as far as the host's arrays are aligned
     text = f'#include "runtime.cpp"\n{_ASM.sub(_as_call, source)}{_ENTRY.format(name)}'
     support = b"".join(
         (HERE / file).read_bytes() for file in ("runtime.cpp", "cuda.h", "emulator.py")

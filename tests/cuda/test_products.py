@@ -1,6 +1,8 @@
 """The CUDA weight products against NumPy's, and the layers that call them."""
 
+import dataclasses
 import functools
+import itertools
 
 import mlx.core as mx
 import numpy as np
@@ -11,13 +13,17 @@ from kvmem_core.backends.cuda import layers, linear, matmul
 from kvmem_core.backends.cuda.experts import ExpertProducts, route
 from kvmem_core.backends.cuda.formats import Format
 from kvmem_core.backends.cuda.linear import Products
-from kvmem_core.backends.cuda.replay.recording import Frame
+from kvmem_core.backends.cuda.replay import recording
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def exact(array):
     return np.array(array.astype(mx.float32), np.float64)
+
+
+def random_tokens(form, count):
+    return mx.random.normal((count, form.inputs)).astype(form.dtype)
 
 
 def random_matrix(form, *shape):
@@ -52,13 +58,10 @@ def test_products(device, form, outputs):
     flat = mx.random.normal((64 * form.inputs + 3,)).astype(form.dtype)
     for start in (0, 3):  # the second is not aligned
         x = flat[start : start + 64 * form.inputs].reshape(64, 1, -1)
-        whole = products(x[:32])
-        for result, weight in zip([*whole, *products(x)], weights * 2, strict=True):
-            expected = exact(x[: len(result)]) @ weight.T
-            assert np.abs(exact(result) - expected).max() < 0.03 * expected.std()
-        for tokens in (1, 5, 13, 27) if len(outputs) > 1 else (5,):
-            for result, other in zip(products(x[:tokens]), whole, strict=True):
-                np.testing.assert_array_equal(exact(result), exact(other)[:tokens])
+        for tokens in (1, 5, 13, 27, 40, 64) if len(outputs) > 1 else (5, 64):
+            for result, weight in zip(products(x[:tokens]), weights, strict=True):
+                expected = exact(x) @ weight.T
+                assert np.abs(exact(result) - expected[:tokens]).max() < 0.03 * expected.std()
     if len(outputs) == 1:
         rows = products.look_up(mx.array([[outputs[0] - 1], [0], [3]]))
         np.testing.assert_allclose(exact(rows)[:, 0], weights[0][[-1, 0, 3]], atol=0.04)
@@ -67,7 +70,7 @@ def test_products(device, form, outputs):
 @pytest.mark.parametrize(
     "form, outputs, tokens",
     [
-        (Format(mx.bfloat16, 768 + 64, 64), (132, 7), 19),
+        (Format(mx.bfloat16, 1024 + 64, 64), (132, 7), 19),
         (Format(mx.float16, 72, 0), (20,), 70),
         slow(Format(mx.bfloat16, 1096, 0), (34, 7, 16), 32),
         slow(Format(mx.float16, 544, 32), (260,), 130),
@@ -80,18 +83,46 @@ def test_products(device, form, outputs):
 def test_the_products_of_a_long_replay(device, form, outputs, tokens):
     mx.random.seed(0)
     matrices, weights = zip(*(random_matrix(form, count) for count in outputs), strict=True)
-    kernel, blocks, (counters, sums), scalars = matmul.command(
-        device, form, outputs, Frame(tokens, ())
-    )
-    assert blocks[2] > 1 or form.inputs < 768  # so some cases share their inputs out
-    scratch = [mx.zeros(n, mx.uint8) for n in (sums - counters, matmul.scratch_bytes(device))]
-    for _ in range(2):  # the second finds the counters as the first left them
-        x = mx.random.normal((tokens, form.inputs)).astype(form.dtype)
-        inputs = [*scratch, x, *(array for matrix in matrices for array in matrix)]
-        results = kernel(inputs, blocks, [(tokens, n) for n in outputs], form.dtype, scalars)
-        for result, weight in zip(results, weights, strict=True):
-            expected = exact(x) @ weight.T
-            assert np.abs(exact(result) - expected).max() < 0.03 * expected.std()
+    device = dataclasses.replace(device, processors=64)  # with room for shares
+    scratch, x = mx.zeros(matmul.scratch_bytes(device), mx.uint8), random_tokens(form, tokens)
+    command = matmul.command(device, form, outputs, tokens, scratch=1)
+    assert command.then or form.inputs < 512  # so some cases share their inputs out
+    inputs = [scratch, x, *(array for matrix in matrices for array in matrix)]
+    while command:
+        shapes = [(tokens, count) for count in outputs]
+        results = command.kernel(inputs, command.blocks, shapes, form.dtype, command.scalars)
+        mx.eval(results)
+        command, inputs = command.then, [scratch]
+    for result, weight in zip(results, weights, strict=True):
+        expected = exact(x) @ weight.T
+        assert np.abs(exact(result) - expected).max() < 0.03 * expected.std()
+
+
+@pytest.mark.parametrize("dtype, sizes", [(mx.bfloat16, (1e-5, 1e6)), (mx.float16, (1e-3, 100))])
+def test_weights_of_any_size_survive_being_read_as_subnormal_numbers(device, dtype, sizes):
+    mx.random.seed(0)
+    form = Format(dtype, 128, 64)
+    for size in sizes:
+        arrays = mx.quantize((size * mx.random.normal((16, 128))).astype(dtype), 64, 4)
+        x = random_tokens(form, 2)
+        [result] = Products(device, form, [arrays])(x)
+        expected = exact(x) @ exact(mx.dequantize(*arrays, 64, 4)).T
+        assert np.abs(exact(result) - expected).max() < 0.03 * expected.std()
+
+
+@pytest.mark.parametrize("processors, shared", [(132, 228), (28, 100), (108, 164), (48, 100)])
+@pytest.mark.parametrize("group, bits", [(0, 4), (64, 2), (64, 4), (32, 6), (64, 8)])
+def test_every_launch_fits_its_gpu_and_its_scratch(device, processors, shared, group, bits):
+    device = dataclasses.replace(device, processors=processors, shared_bytes=shared << 10)
+    shapes = [(64, (8,)), (2560, (4096, 1024, 1024)), (28672, (8192,)), (2560, (151936,))]
+    for (inputs, outputs), tokens in itertools.product(shapes, recording.SIZES):
+        command = matmul.command(
+            device, Format(mx.bfloat16, inputs, group, bits), outputs, tokens, 1
+        )
+        assert device.blocks_in(command.kernel.shared) and command.kernel.threads
+        if command.then:
+            *_, shares, _, quads = command.then.scalars
+            assert 16 * shares * tokens * quads <= matmul.scratch_bytes(device)
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_a_wrong_product_for_chunks_fails_the_probe(tiny, monkeypatch):
     def too_few_tokens(*args):
         right = command(*args)
         *outputs, tokens, inputs = right.scalars
-        return right._replace(scalars=[*outputs, tokens // 4, inputs])
+        return right._replace(scalars=[*outputs, min(tokens, 16), inputs])
 
     command = matmul.command
     monkeypatch.setattr(GraphReplayer, "takes_chunks", True)

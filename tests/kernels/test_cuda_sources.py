@@ -10,8 +10,7 @@ from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.formats import Format
 from kvmem_core.backends.cuda.group import page_kernel
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.linear import MAX_TOKENS, linear_kernel
-from kvmem_core.backends.cuda.matmul import matmul_kernel
+from kvmem_core.backends.cuda.matmul import command, matmul_kernel, shares_kernel, tiling_for
 from kvmem_core.backends.cuda.paged import PagedAttention
 from kvmem_core.backends.cuda.prefill import PrefillAttention
 from kvmem_core.cache.spec import GroupSpec
@@ -42,7 +41,8 @@ def test_hopper_kernels_compile_and_keep_their_products_asynchronous(tmp_path):
 def test_the_other_kernels_compile_for_ampere(tmp_path):
     device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
     prefill = PrefillAttention(SPEC, device, 4)
-    kernels = [PagedAttention(SPEC, device, 4).kernel, prefill.kernel, prefill.unpack]
+    paged = PagedAttention(SPEC, device, 4)
+    kernels = [paged.kernel, paged.merge, prefill.kernel, prefill.unpack]
     kernels += [page_kernel(device, f, SPEC, mx.float32) for f in ("append", "seal", "gather")]
     kernels += [Kernel(device, file, {}) for file in ("locate", "move")]
     compile_together(kernels, "sm_86", tmp_path)
@@ -51,6 +51,7 @@ def test_the_other_kernels_compile_for_ampere(tmp_path):
 @pytest.mark.parametrize("dtype, group, count", [(mx.bfloat16, 64, 3), (mx.float16, 0, 1)])
 def test_the_weight_products_compile_for_ampere(tmp_path, dtype, group, count):
     device = Device((8, 6), 82, 100 * 1024, mma=True, wgmma=False)
-    kernel = linear_kernel(device, Format(dtype, 4096, group), count, MAX_TOKENS, count > 1)
-    long = matmul_kernel(device, Format(dtype, 4096, group), count)
-    compile_together([kernel, long], "sm_86", tmp_path)
+    form, outputs = Format(dtype, 4096, group), (4096,) * count
+    kernels = [command(device, form, outputs, tokens, 0).kernel for tokens in (1, 256)]
+    experts = matmul_kernel(device, form, count, tiling_for(device, form, outputs, 8, 8), True)
+    compile_together([*kernels, experts, shares_kernel(device, form, count)], "sm_86", tmp_path)

@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 _PROCESSORS, _MAJOR, _MINOR, _SHARED_PER_PROCESSOR = 16, 75, 76, 81
 _INTEGRATED = 18
 _PORTABLE_AND_MAPPED = 3
+_RESERVED_SHARED = 1024  # what CUDA keeps of a processor's shared memory for each block
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,24 @@ class Device:
     wgmma: bool  # those of Hopper alone
     integrated: bool = False  # it shares the host's memory, as in a DGX Spark
 
+    def blocks_in(self, shared_bytes: int) -> int:
+        """Count the blocks of this much shared memory that fit in a processor."""
+        return self.shared_bytes // (shared_bytes + _RESERVED_SHARED)
+
 
 @cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _library(keeps_gil: bool) -> ctypes.CDLL:
+    return (ctypes.PyDLL if keeps_gil else ctypes.CDLL)("libcuda.so.1")
 
 
-def call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
+def _call(keeps_gil: bool, name: str, *arguments: object) -> None:
+    if status := getattr(_library(keeps_gil), name)(*arguments):
         raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+call = partial(_call, False)
+# For a call that returns at once. It keeps the GIL, which a busy thread is slow to give back.
+queue = partial(_call, True)
 
 
 def _enter_context() -> None:

@@ -1,4 +1,4 @@
-"""Products with the experts that each token chose (`src/route.cu`, and `src/linear.cu`).
+"""Products with the experts that each token chose (`src/route.cu`, and `src/matmul.cu`).
 
 A pair is a token and one of its experts. The routing sorts the pairs by expert and cuts them into
 tiles, all on the device. A block of the product then reads one expert's weights for one tile.
@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from kvmem_core.backends.cuda import matmul
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.formats import Format
 from kvmem_core.backends.cuda.jit import Kernel
-from kvmem_core.backends.cuda.linear import MAX_TOKENS, SIZES, blocks_for, linear_kernel
 from kvmem_core.backends.cuda.replay import recording
 from kvmem_core.backends.cuda.replay.recording import Command, Frame
 
 MAX_EXPERTS = 1024
+_ROOMS = (8, 16, 32, 64)  # the pairs that a tile may hold
 
 
 class Routing(NamedTuple):
@@ -28,7 +29,7 @@ class Routing(NamedTuple):
     def cut(self, tokens: int) -> tuple[int, int]:
         """Return the pairs that a tile holds, and the most tiles that there can be."""
         pairs = tokens * self.order.shape[-1]
-        room = min(MAX_TOKENS, 8 << (pairs // self.experts // 8).bit_length())
+        room = min(_ROOMS[-1], 8 << (pairs // self.experts // 8).bit_length())
         return room, min(pairs, self.experts + pairs // room)
 
 
@@ -62,9 +63,14 @@ class ExpertProducts:
 
     def kernels(self) -> list[Kernel]:
         """List the kernel for each size of tile."""
-        count = len(self._outputs)
-        sizes = [size for size in SIZES if size != 8]
-        return [linear_kernel(self._device, self.form, count, n, experts=True) for n in sizes]
+        return [self._tiled(room)[0] for room in _ROOMS]
+
+    def _tiled(self, room: int) -> tuple[Kernel, int]:
+        """Return the kernel, and its blocks for each tile. There are always enough to go round."""
+        device = self._device
+        tiling = matmul.tiling_for(device, self.form, self._outputs, room, tiles=MAX_EXPERTS)
+        kernel = matmul.matmul_kernel(device, self.form, len(self._outputs), tiling, experts=True)
+        return kernel, tiling.blocks(self._outputs)
 
     def __call__(self, x: mx.array, routing: Routing) -> list[mx.array]:
         """Multiply `x`, which has a row for each token or for each pair. Results are by pair."""
@@ -72,11 +78,9 @@ class ExpertProducts:
 
         def build(frame: Frame, *operands: mx.array | int) -> Command:
             room, tiles = routing.cut(frame.rows)
-            size = room if room > 8 else 4  # the smallest tiles are mostly empty
-            kernel = linear_kernel(self._device, self.form, len(self._outputs), size, experts=True)
-            blocks = blocks_for(self.form, self._outputs, size), tiles, 1
+            kernel, across = self._tiled(room)
             scalars = *self._outputs, sharing, self.form.inputs
-            return Command(kernel, blocks, [*operands, *self._arrays], scalars)
+            return Command(kernel, (across, tiles, 1), [*operands, *self._arrays], scalars)
 
         shapes = [(*routing.order.shape, count) for count in self._outputs]
         return recording.launch([routing.order, routing.tiles, x], shapes, self.form.dtype, build)

@@ -16,6 +16,11 @@ class Format(NamedTuple):
     microscaled: bool = False  # mxfp4: codes are floats, and scales are powers of two
 
     @property
+    def width(self) -> int:
+        """The bits of a weight."""
+        return self.bits if self.group else 16
+
+    @property
     def supported(self) -> bool:
         whole = self.group % 32 == 0 and self.inputs % 8 == 0  # in pieces of 16 bytes
         return self.dtype in (mx.bfloat16, mx.float16) and whole and self.inputs > 0
@@ -30,7 +35,7 @@ def format_kernel(
     **more: int,
 ) -> Kernel:
     """Make a kernel from a source that includes `weights.cuh`."""
-    layout = {"BITS": form.bits if form.group else 16, "MICROSCALED": int(form.microscaled)}
+    layout = {"BITS": form.width, "MICROSCALED": int(form.microscaled)}
     constants = {"T": form.dtype, "GROUP": form.group or 1, **layout, **constants}
     factors = str(2 - form.microscaled if form.group else 0)
     return Kernel(device, file, constants, macros={"FACTORS": factors, **macros}, **more)  # type: ignore[arg-type]

@@ -69,7 +69,7 @@ class CudaKernels:
             short = paged.PagedAttention(*arguments)
             chunks = prefill.PrefillAttention(*arguments) if long else None
             self._attention[heads] = _Attention(short, chunks)
-            compile_ahead([short.kernel, self.append_kernel, self._seal_kernel])
+            compile_ahead([short.kernel, short.merge, self.append_kernel, self._seal_kernel])
             if chunks:
                 compile_ahead([chunks.kernel, chunks.unpack])
         return self._attention[heads]
@@ -79,7 +79,8 @@ class _Route:
     """Which kernel takes which span of a pass. Built once, and used by every layer."""
 
     def __init__(self, attention: _Attention, tables: list[SpanTable]) -> None:
-        self.launch, self.prefill = attention.paged.launch, attention.prefill
+        self.launches = attention.paged.launches
+        self.prefill = attention.prefill
         self.long = [table for table in tables if self.prefill and self.prefill.pays_for(table)]
         short = [table for table in tables if table not in self.long]
         self.plan = attention.paged.plan(short) if short else None
@@ -136,11 +137,12 @@ class _Pass:
             self._held = self._chain.deferred = None
         operands = self._rotated(queries), unused if sinks is None else self._cast(sinks)
         # MLX refuses a scalar that float32 cannot hold exactly.
-        scalars = float(np.float32(scale)), int(sinks is not None), self._head_tokens
+        scalars = paged.Scalars(float(np.float32(scale)), int(sinks is not None), self._head_tokens)
 
         if route.plan:
-            launch = route.launch(route.plan.size, self._rows, *scalars, int(appends))
-            short = self._chain.repeat(launch, *operands, keys, values, *pools, *route.plan.inputs)
+            attend, merge = route.launches(route.plan.size, self._rows, scalars, appends)
+            self._chain.repeat(attend, operands[0], keys, values, *pools, *route.plan.inputs)
+            short = self._chain.repeat(merge, operands[1], *route.plan.inputs)
             if not route.long:
                 return short
         assert route.prefill is not None

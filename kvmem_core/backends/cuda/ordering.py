@@ -2,12 +2,15 @@
 
 Kernels write into pools that MLX takes for read-only inputs, and MLX runs launches side by side
 unless one reads what another returns. So each takes the result of the one before as an input.
-A replayed pass uses the same pools from a stream of its own, so the two take turns.
+A replayed pass uses the same pools from a stream of its own, so the two take turns. To change turns
+the host must wait, so between replays, pages are copied and sealed on that stream too.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import mlx.core as mx
+import numpy as np
 
 from kvmem_core.backends.cuda.jit import Blocks, Kernel, Launch
 
@@ -15,12 +18,19 @@ from kvmem_core.backends.cuda.jit import Blocks, Kernel, Launch
 TOKEN_SHAPE = (16,)
 
 
+class ReplayQueue(Protocol):
+    def start(self, kernel: Kernel, jobs: np.ndarray, blocks: Blocks) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
 class LaunchOrder:
     def __init__(self) -> None:
         self._last = mx.zeros(TOKEN_SHAPE)
         self.deferred: Callable[[], None] | None = None  # adds a launch that was held back
         self._unsent = self._unfinished = False
-        self._wait_for_replay: Callable[[], None] | None = None
+        self._replays: ReplayQueue | None = None
+        self._replaying = False  # that stream may still use the pools
 
     def end(self) -> mx.array:
         """Return an array whose evaluation runs every launch so far."""
@@ -47,9 +57,15 @@ class LaunchOrder:
         (self._last,) = launch(*inputs, self._extend())
         return self._last
 
-    def start(self, kernel: Kernel, jobs: mx.array, blocks: Blocks, pools: list[mx.array]) -> None:
-        """Submit a kernel that finds `pools` by address, and keep them alive until it is done."""
-        self._last = mx.depends(self.launch(kernel, [jobs], blocks)[0], pools)
+    def start(
+        self, kernel: Kernel, jobs: np.ndarray, blocks: Blocks, pools: list[mx.array]
+    ) -> None:
+        """Submit a kernel that finds `pools` by address. Call `wait` before they are dropped."""
+        if self._replays and not (self._unfinished or self.deferred):
+            self._replaying = True
+            self._replays.start(kernel, jobs, blocks)
+            return
+        self._last = mx.depends(self.launch(kernel, [mx.array(jobs)], blocks)[0], pools)
         self.submit()
 
     def submit(self) -> None:
@@ -73,11 +89,12 @@ class LaunchOrder:
         self._last = mx.zeros(TOKEN_SHAPE)
         self.deferred = None
 
-    def give_way(self, wait_for_replay: Callable[[], None]) -> None:
-        """Finish every launch so far, and have the next one call `wait_for_replay` first."""
+    def give_way(self, replays: ReplayQueue) -> None:
+        """Finish every launch so far. The next one through MLX will wait for `replays`."""
         if self._unfinished:
             self.wait()
-        self._wait_for_replay = wait_for_replay
+        self._replays = replays
+        self._replaying = True
 
     def _extend(self) -> mx.array:
         self._take_turn()
@@ -85,6 +102,6 @@ class LaunchOrder:
         return self.end()
 
     def _take_turn(self) -> None:
-        wait, self._wait_for_replay = self._wait_for_replay, None
-        if wait:
-            wait()
+        if self._replays and self._replaying:
+            self._replaying = False
+            self._replays.synchronize()

@@ -10,12 +10,12 @@ import numpy as np
 
 from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.jit import Kernel, Launch, page_constants
+from kvmem_core.backends.cuda.ordering import TOKEN_SHAPE
 from kvmem_core.backends.shared.tables import SpanTable
 from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _ROWS = 16
 _ITEM_INTS = 12
-_RESERVED_SHARED = 1024  # what CUDA keeps of a processor's shared memory for each block
 _FEW_TURNS = 3  # pages for each warp
 _WAVES = 4  # where one wave cannot hold a batch, enough of them that the last matters little
 
@@ -30,49 +30,69 @@ class _Cuts(NamedTuple):
 
     items: np.ndarray  # less what each gets from its tile
     tiles: np.ndarray  # of each item, but for the padding
-    parts: int
 
 
 @dataclass(frozen=True)
 class BlockPlan:
-    inputs: tuple[mx.array, ...]  # the table, the scratch and the counters
+    inputs: tuple[mx.array, mx.array]  # the table and the partials
     size: tuple[int, int]  # its blocks, and the length of its table
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _cut(pages: tuple[int, ...], wave: int, warps: int, padded: bool) -> _Cuts:
     most = _split_size(pages, wave, warps)
-    items, tiles, parts = [], [], 0
+    splits = [-(-count // most) for count in pages]
     # Long blocks first, so that short ones fill the end.
-    for tile, count in sorted(enumerate(pages), key=lambda pair: pair[1] / (-pair[1] // most)):
-        splits = -(-count // most)
-        for split in range(splits):
-            low, high = count * split // splits, count * (split + 1) // splits
-            items.append((0, 0, 0, 0, low, high, 0, parts, split, splits, 0, 0))
-        tiles += [tile] * splits
-        parts += splits if splits > 1 else 0
-    size = wave << ((len(items) - 1) // wave).bit_length() if padded else len(items)
+    order = sorted(range(len(pages)), key=lambda tile: -pages[tile] / splits[tile])
+    items = sum(splits)
+    size = wave << ((items - 1) // wave).bit_length() if padded else items
     table = np.zeros((size, _ITEM_INTS), np.int32)
-    table[: len(items)] = items
+    np.concatenate([_splits(pages[tile], splits[tile]) for tile in order], out=table[:items])
     table[:, 6] = table.size  # where the slots begin
-    return _Cuts(table, np.array(tiles), parts)
+    return _Cuts(table, np.repeat(order, [splits[tile] for tile in order]))
+
+
+@lru_cache(maxsize=1024)
+def _splits(pages: int, count: int) -> np.ndarray:
+    """Return the items that share one tile's pages evenly."""
+    edges = [pages * split // count for split in range(count + 1)]
+    items = [(0, 0, 0, 0, *edges[n : n + 2], 0, n, count, 0, 0, 0) for n in range(count)]
+    return np.array(items, np.int32)
 
 
 def _split_size(pages: Sequence[int], wave: int, warps: int) -> int:
-    """The most pages for one block: as few as keep all blocks resident at once."""
-    if 2 * len(pages) > wave:
-        return max(4 * warps, -(-sum(pages) // (_WAVES * wave)))
-    size = max(warps, -(-sum(pages) // wave))
-    while sum(-(-count // size) for count in pages) > wave:
-        size += 1 + size // 16
+    """The most pages for one block: as few as fit all blocks in one wave, or else in `_WAVES`."""
+    waves = 1 if 2 * len(pages) <= wave else _WAVES
+    size = max(waves * warps, -(-sum(pages) // (waves * wave)))
+    if 2 * len(pages) <= waves * wave:
+        while sum([-(-count // size) for count in pages]) > waves * wave:
+            size += 1 + size // 16
     return size
 
 
-def _launch(
-    kernel: Kernel, spec: GroupSpec, group: int, size: tuple[int, int], rows: int, *scalars: float
-) -> Launch:
+class Scalars(NamedTuple):
+    scale: float
+    has_sinks: int
+    head_tokens: int
+
+
+def _launches(
+    kernel: Kernel,
+    merge: Kernel,
+    spec: GroupSpec,
+    group: int,
+    size: tuple[int, int],
+    rows: int,
+    scalars: Scalars,
+    appends: bool,
+) -> tuple[Launch, Launch]:
+    blocks = size[0], 1, 1
     shape = rows, spec.kv_heads * group, spec.value_dim
-    return kernel.prepared((size[0], 1, 1), [shape], getattr(mx, spec.dtype), scalars)
+    own = scalars.scale, scalars.head_tokens, int(appends)
+    return (
+        kernel.prepared(blocks, [TOKEN_SHAPE], mx.float32, own),
+        merge.prepared(blocks, [shape], getattr(mx, spec.dtype), [scalars.has_sinks]),
+    )
 
 
 class PagedAttention:
@@ -86,11 +106,11 @@ class PagedAttention:
         staged = (spec.key_dim + spec.padded_value_dim) * group_bytes
         warp_bytes = -(-max(staged, 4 * self._partial_floats) // 128) * 128
         query_bytes = _ROWS * spec.key_dim * 2
-        fits = query_bytes + 4 * warp_bytes + _RESERVED_SHARED <= device.shared_bytes
+        fits = device.blocks_in(query_bytes + 4 * warp_bytes)
         self._warps = 4 if fits else 2 if device.shared_bytes > 3 * warp_bytes else 1
         shared = query_bytes + self._warps * warp_bytes
         by_registers = {64: 4, 128: 3}.get(spec.padded_value_dim, 2)
-        resident = min(by_registers, device.shared_bytes // (shared + _RESERVED_SHARED))
+        resident = min(by_registers, device.blocks_in(shared))
         self._wave = max(1, device.processors * resident // spec.kv_heads)
         self.kernel = Kernel(
             device,
@@ -100,19 +120,22 @@ class PagedAttention:
             resident=resident,
             shared=shared,
         )
-        self._reserve(self._wave)
-        self.launch = lru_cache(maxsize=32)(partial(_launch, self.kernel, spec, group))
+        self.merge = Kernel(device, "merge", {**page_constants(spec), "GROUP": group}, threads=128)
+        self._reserve(2 * _WAVES * self._wave)
+        self.launches = lru_cache(maxsize=32)(
+            partial(_launches, self.kernel, self.merge, spec, group)
+        )
 
     def plan(self, tables: Sequence[SpanTable]) -> BlockPlan:
         table, blocks = self.table(tables)
-        return BlockPlan((mx.array(table), *self.workspace), (blocks, len(table)))
+        return BlockPlan((mx.array(table), self.partials), (blocks, len(table)))
 
     def table(self, tables: Sequence[SpanTable], padded: bool = False) -> tuple[np.ndarray, int]:
         """Return the kernel's table, and its blocks. With `padded` there are few such numbers."""
         tiles, pages = self._tiles(tables)
-        items, owners, parts = _cut(pages, self._wave, self._warps, padded)
-        if parts > self.parts:
-            self._reserve(2 * parts)
+        items, owners = _cut(pages, self._wave, self._warps, padded)
+        if len(items) > len(self.partials):
+            self._reserve(2 * len(items))
         rows = items.copy()
         rows[: len(owners), :7] += np.array(tiles, np.int32).take(owners, axis=0)
         table = np.concatenate([rows.ravel(), *[table.slots for table in tables]], dtype=np.int32)
@@ -135,7 +158,5 @@ class PagedAttention:
             slots += len(table.slots)
         return tiles, tuple(pages)
 
-    def _reserve(self, parts: int) -> None:
-        self.parts = parts
-        scratch = mx.zeros((parts, self._spec.kv_heads, self._partial_floats))
-        self.workspace = scratch, mx.zeros((parts, self._spec.kv_heads), mx.int32)  # and counters
+    def _reserve(self, items: int) -> None:
+        self.partials = mx.zeros((items, self._spec.kv_heads, self._partial_floats))

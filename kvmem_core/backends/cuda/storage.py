@@ -38,10 +38,10 @@ def _starts(rows: Rows) -> Addresses:
     return rows.ctypes.data + np.arange(len(rows)) * rows.shape[1]
 
 
-def jobs(sources: Addresses, targets: Addresses, size: int = 0) -> mx.array:
+def jobs(sources: Addresses, targets: Addresses, size: int = 0) -> Addresses:
     table = np.empty(1 + 2 * len(sources), np.int64)
     table[0], table[1::2], table[2::2] = size, sources, targets
-    return mx.array(table)
+    return table
 
 
 @cache

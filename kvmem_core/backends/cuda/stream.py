@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import struct
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
@@ -16,6 +17,7 @@ from kvmem_core.backends.cuda.jit import Blocks, Kernel, compile_ahead
 # Values of CUDA's enumerations.
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 _MAX_DYNAMIC_SHARED, _PROGRAMMATIC_SERIALIZATION = 8, 6
+_MOST_ARGUMENTS = 512  # CUDA allows them 4 KiB
 
 
 class RawLaunch(NamedTuple):
@@ -45,6 +47,13 @@ def _function(name: str, binary: bytes, shared: int) -> c_void_p:
     return function
 
 
+@functools.lru_cache(1024)
+def _setup(stream: int, kernel: Kernel, blocks: Blocks, early: bool) -> tuple[object, c_void_p]:
+    sizes = *blocks, kernel.threads, 1, 1, kernel.shared
+    config = _Config(sizes, stream, ctypes.addressof(_MAY_START_EARLY), int(early))
+    return byref(config), _function(kernel.name, kernel.binary, kernel.shared)
+
+
 def _release(name: str, handle: c_void_p) -> None:
     with contextlib.suppress(RuntimeError):  # the device may be gone
         driver.call(name, handle)
@@ -62,23 +71,19 @@ class Stream:
         self._loaded: set[Kernel] = set()
         self._owned = _Owned("cuStreamDestroy_v2"), _Owned("cuEventDestroy_v2")
         self._stream, self._event = (owned.handle for owned in self._owned)
+        # The driver copies a launch's arguments, so all launches pass them in the same place.
+        self._arguments = (c_uint64 * _MOST_ARGUMENTS)()
+        start = ctypes.addressof(self._arguments)
+        self._pointers = (c_void_p * _MOST_ARGUMENTS)(*range(start, start + 8 * _MOST_ARGUMENTS, 8))
         driver.call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
         driver.call("cuEventCreate", byref(self._event), _NO_TIMING)
 
     def launch(self, launch: RawLaunch, early: bool = False) -> None:
         """With `early`, the kernel may start during the one before, up to its `await_inputs`."""
-        kernel = launch.kernel
-        words = [
-            np.float32(x).view(np.uint32) if isinstance(x, float) else x for x in launch.arguments
-        ]
-        values = np.array(words, np.int64)
-        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
-        sizes = *launch.blocks, kernel.threads, 1, 1, kernel.shared
-        config = _Config(sizes, self._stream, ctypes.addressof(_MAY_START_EARLY), int(early))
-        function = _function(kernel.name, kernel.binary, kernel.shared)
-        driver.call(
-            "cuLaunchKernelEx", byref(config), function, c_void_p(pointers.ctypes.data), None
-        )
+        layout = "".join(["f4x" if isinstance(x, float) else "q" for x in launch.arguments])
+        struct.pack_into(layout, self._arguments, 0, *launch.arguments)
+        config, function = _setup(self._stream.value, launch.kernel, launch.blocks, early)
+        driver.queue("cuLaunchKernelEx", config, function, self._pointers, None)
 
     def capture(self, launches: Sequence[RawLaunch]) -> object:
         """Make a graph of launches that run in order."""
@@ -99,12 +104,12 @@ class Stream:
 
     def replay(self, graph: object) -> None:
         assert isinstance(graph, _Owned)
-        driver.call("cuGraphLaunch", graph.handle, self._stream)
+        driver.queue("cuGraphLaunch", graph.handle, self._stream)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         """Queue a copy. The driver takes the bytes of an ordinary array before it returns."""
         source, size = array.tobytes(), c_size_t(array.nbytes)  # quicker than asking its address
-        driver.call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self._stream)
+        driver.queue("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self._stream)
 
     def download(self, address: int, array: np.ndarray) -> None:
         """Wait for all that is queued, and fill `array`."""
@@ -113,7 +118,7 @@ class Stream:
         self.synchronize()
 
     def mark(self) -> None:
-        driver.call("cuEventRecord", self._event, self._stream)
+        driver.queue("cuEventRecord", self._event, self._stream)
 
     def wait_for_mark(self) -> None:
         driver.call("cuEventSynchronize", self._event)

@@ -53,6 +53,9 @@ class Replayer(Protocol):
     def problem(self) -> str | None:
         """Why a pass could not be recorded, if one could not."""
 
+    def prepare(self, run: Run) -> None:
+        """Do now what would keep the first replay waiting."""
+
     def replay(
         self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
     ) -> Any:

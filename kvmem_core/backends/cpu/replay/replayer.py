@@ -23,6 +23,9 @@ class TapeReplayer:
         self._tapes: dict[int, Tape | None] = {}  # the last used comes last
         self.problem: str | None = None
 
+    def prepare(self, run: Run) -> None:
+        """A tape is quick to record, and each size of batch needs its own."""
+
     def replay(
         self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
     ) -> Array:

@@ -27,20 +27,22 @@ class RecordedPass:
             raise TypeError("the model's queries and keys differ in their dtype")
         paged, place, new = kernels.attention(heads).paged, self._place, self._held.pop(layer, [])
         logits = 0 if sinks is None else sinks.astype(kernels.dtype)
-        scalars = float(scale), int(sinks is not None), 0, int(bool(new))
 
         def source(passes: Sequence[Any]) -> tuple[np.ndarray, Hashable]:
             table, blocks = paged.table(passes[place].tables, padded=True)
             pools = np.array([kernels.exact.bases, kernels.packed.bases]).ravel("F").view(np.int32)
-            return np.concatenate([pools, table]), (blocks, paged.parts)
+            return np.concatenate([pools, table]), (blocks, len(paged.partials))
 
         index = self._recorder.source((place, heads), source)
 
         def build(frame: Frame, queries: int, keys: int = 0, values: int = 0) -> Command:
             pools, (blocks, _) = frame.tables[index]
             table = pools + _POOLS_BYTES * kernels.spec.layers
-            inputs = queries, logits, keys, values, pools + _POOLS_BYTES * layer, 0, table
-            return Command(paged.kernel, (blocks, 1, 1), [*inputs, *paged.workspace, 0], scalars)
+            grid = blocks, 1, 1
+            common = table, paged.partials, 0
+            merge = Command(paged.merge, grid, [logits, *common], [int(sinks is not None)])
+            inputs = queries, keys, values, pools + _POOLS_BYTES * layer, 0, *common
+            return Command(paged.kernel, grid, inputs, [float(scale), 0, int(bool(new))], merge)
 
         shape = rows, heads, kernels.spec.value_dim
         return self._recorder.call([queries, *new], [shape], kernels.dtype, build)[0]

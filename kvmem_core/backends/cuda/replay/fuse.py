@@ -63,22 +63,27 @@ Index = tuple[Any, ...]  # for each axis: a C expression, 0, or `_ROW`
 class Fused(NamedTuple):
     text: str
     inputs: list[Node]  # the kernel's parameters, before its results
-    blocks: int  # for each token
+    blocks: int  # the most that one result of one token can use
 
 
 def fuse(results: Sequence[Node], stored: Container[Node]) -> Fused:
     """Write a kernel that computes `results` from constants and the `stored` nodes."""
-    writer, sections, blocks = _Writer(stored), [], 0
+    writer = _Writer(stored)
+    sections = []
     for number, node in enumerate(results):  # each has blocks of its own, so they run side by side
-        size = math.prod(node.shape[1:])
-        count = min(_MAX_BLOCKS, -(-size // THREADS))
-        lines = writer.section(node, f"out{number}", blocks, count)
-        blocks += count
-        sections.append("\n".join([f"if (blockIdx.x < {blocks}) {{", *lines, "return;", "}"]))
+        lines = writer.section(node, f"out{number}")
+        sections.append("\n".join([f"if (blockIdx.z == {number}) {{", *lines, "}"]))
     parameters = [f"const {_type(x)}* {name}" for x, name in writer.inputs.items()]
-    parameters += [f"{_type(node)}* out{number}" for number, node in enumerate(results)]
-    head = f'#include "rows.cuh"\nKERNEL({", ".join(parameters)}) {{\nawait_inputs();'
-    return Fused("\n".join([head, *sections, "}"]), list(writer.inputs), blocks)
+    parameters += [f"{_type(node)}* __restrict__ out{n}" for n, node in enumerate(results)]
+    early = [
+        f"prefetch_constant<{math.prod(x.shape)}>({name});"
+        for x, name in writer.inputs.items()
+        if x.op == "Constant"
+    ]
+    head = f'#include "rows.cuh"\nKERNEL({", ".join(parameters)}) {{'
+    text = "\n".join([head, *early, "await_inputs();", *sections, "}"])
+    largest = max(math.prod(node.shape[1:]) for node in results)
+    return Fused(text, list(writer.inputs), min(_MAX_BLOCKS, -(-largest // THREADS)))
 
 
 def _type(node: Node) -> str:
@@ -118,16 +123,16 @@ class _Writer:
         self._lines: list[str] = []
         self._known: collections.ChainMap[Any, str] = collections.ChainMap()
 
-    def section(self, node: Node, out: str, first: int, blocks: int) -> list[str]:
+    def section(self, node: Node, out: str) -> list[str]:
         self._prelude: list[str] = []
         self._staged: dict[Node, str] = {}
         size = math.prod(node.shape[1:])
         with self._scope(inherits=False) as lines:
             value = self._at(node, (_ROW, *_spread("i", node.shape[1:])))
-        start = f"(blockIdx.x - {first}) * THREADS + threadIdx.x"
-        loop = f"for (u32 i = {start}; i < {size}; i += {blocks} * THREADS) {{"
+        idle = f"if (blockIdx.x * THREADS >= {size}) return;"
+        loop = f"EACH_ELEMENT(i, {size}) {{"
         store = f"{out}[blockIdx.y * {size} + i] = {_type(node)}({value});"
-        return [*self._prelude, loop, *lines, store, "}"]
+        return [idle, *self._prelude, loop, *lines, store, "}"]
 
     @contextmanager
     def _scope(self, inherits: bool) -> Iterator[list[str]]:

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from kvmem_core.backends.cuda import matmul
 from kvmem_core.backends.cuda.driver import Device
-from kvmem_core.backends.cuda.jit import Kernel
+from kvmem_core.backends.cuda.jit import Kernel, compile_ahead
 from kvmem_core.backends.cuda.replay.fuse import RESHAPES, THREADS, VIEWS, fuse
 from kvmem_core.backends.cuda.replay.recording import MAX_ROWS, ROWS, Command, Frame
 from kvmem_core.backends.cuda.replay.trace import Node, Step, Trace
@@ -39,18 +39,23 @@ class Program:
 
     def launches(self, frame: Frame) -> list[RawLaunch]:
         at = self._addresses.__getitem__
-        commands = [step.build(frame, *map(at, step.operands)) for step in self._steps]
-        inputs = (x for command in commands for x in command.inputs if isinstance(x, mx.array))
-        new = {id(x): (x, mx.contiguous(x)) for x in inputs if id(x) not in self._constants}
-        found = locate(self._device, [whole for _, whole in new.values()])
-        self._constants |= {
-            key: (*new[key], address) for key, address in zip(new, found, strict=True)
-        }
+        commands = []
+        for step in self._steps:
+            command: Command | None = step.build(frame, *map(at, step.operands))
+            while command:
+                commands.append((command, step.outputs))
+                command = command.then
+        self._locate(x for command, _ in commands for x in command.inputs if not isinstance(x, int))
         launches = []
-        for step, (kernel, blocks, given, scalars) in zip(self._steps, commands, strict=True):
+        for (kernel, blocks, given, scalars, _), outputs in commands:
             first = [x if isinstance(x, int) else self._constants[id(x)][2] for x in given]
-            launches.append(RawLaunch(kernel, blocks, [*first, *map(at, step.outputs), *scalars]))
+            launches.append(RawLaunch(kernel, blocks, [*first, *map(at, outputs), *scalars]))
         return launches
+
+    def _locate(self, constants: Iterable[mx.array]) -> None:
+        new = {id(x): (x, mx.contiguous(x)) for x in constants if id(x) not in self._constants}
+        found = locate(self._device, [whole for _, whole in new.values()])
+        self._constants |= {key: (*new[key], at) for key, at in zip(new, found, strict=True)}
 
 
 def _underlying(node: Node) -> Node:
@@ -102,7 +107,9 @@ def _with_fused_steps(device: Device, trace: Trace, logits: Node) -> Iterator[St
 
 @functools.cache
 def _kernel(device: Device, text: str) -> Kernel:
-    return Kernel(device, "fused", {"THREADS": THREADS}, threads=THREADS, resident=2, text=text)
+    kernel = Kernel(device, "fused", {"THREADS": THREADS}, threads=THREADS, resident=2, text=text)
+    compile_ahead([kernel])
+    return kernel
 
 
 def _fused_step(device: Device, results: list[Node], stored: set[Node]) -> Step:
@@ -112,7 +119,9 @@ def _fused_step(device: Device, results: list[Node], stored: set[Node]) -> Step:
     def build(frame: Frame, *addresses: int) -> Command:
         given = iter(addresses)
         arguments = [x.arguments[0] if x.op == "Constant" else next(given) for x in inputs]
-        return Command(kernel, (blocks, frame.rows, 1), arguments)
+        # Each block repeats its token's reductions, which pays only while processors are idle.
+        each = max(1, min(blocks, 2 * device.processors // (frame.rows * len(results))))
+        return Command(kernel, (each, frame.rows, len(results)), arguments)
 
     return Step([x for x in inputs if x.op != "Constant"], results, build)
 

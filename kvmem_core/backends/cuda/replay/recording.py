@@ -3,6 +3,7 @@
 A traced pass has `ROWS` tokens. Each result is a placeholder, distinct from all others.
 """
 
+import bisect
 import contextvars
 import copy
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 from kvmem_core.backends.cuda.jit import Blocks, Kernel
 
 ROWS = 5  # unlike any other size in a model, so that code which mixes tokens cannot pass unseen
-MAX_ROWS = 256  # of a replayed pass
+MAX_ROWS = 512  # of a replayed pass
+SIZES = (*range(1, 17), 32, 48, *range(64, MAX_ROWS + 1, 32))
 
 # From a replay's real passes: a table to upload, and all else that launches depend on.
 Source = Callable[[Sequence[Any]], tuple[np.ndarray, Hashable]]
@@ -25,7 +27,7 @@ def padded_rows(tokens: int) -> int:
 
     The spare rows compute garbage. No kernel mixes rows, and none stores their keys or states.
     """
-    return tokens if tokens <= 16 else -(-tokens // 32) * 32
+    return SIZES[bisect.bisect_left(SIZES, tokens)]
 
 
 class Frame(NamedTuple):
@@ -43,6 +45,7 @@ class Command(NamedTuple):
     blocks: Blocks
     inputs: Sequence[mx.array | int]
     scalars: Sequence[int | float] = ()
+    then: "Command | None" = None  # a launch that finishes this one's work, with the same outputs
 
 
 Build = Callable[..., Command]  # takes a `Frame`, and the address of each operand
@@ -95,5 +98,5 @@ def launch(
     if recorder := current.get():
         return recorder.call(operands, shapes, dtype, build)
     rows = operands[0].size // operands[0].shape[-1]
-    kernel, blocks, inputs, scalars = build(Frame(rows, ()), *operands)
+    kernel, blocks, inputs, scalars, _ = build(Frame(rows, ()), *operands)
     return kernel(inputs, blocks, shapes, dtype, scalars)

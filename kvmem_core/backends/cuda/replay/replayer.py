@@ -11,7 +11,7 @@ from kvmem_core.backends.cuda.driver import Device
 from kvmem_core.backends.cuda.replay.program import Program
 from kvmem_core.backends.cuda.replay.recording import MAX_ROWS, Frame, Recorder, padded_rows
 from kvmem_core.backends.cuda.replay.sampler import Logits, Sampler
-from kvmem_core.backends.cuda.replay.table import Table
+from kvmem_core.backends.cuda.replay.table import JobQueue, Table
 from kvmem_core.backends.cuda.replay.trace import trace
 from kvmem_core.backends.interface import Array, Run
 
@@ -28,8 +28,22 @@ class GraphReplayer:
 
     def __init__(self, device: Device, kernels: Sequence[Any]) -> None:
         self._device, self._kernels, self._stream = device, kernels, stream.Stream(device)
-        self._program: Program | None = None
+        self._jobs = JobQueue(device, self._stream)
         self._graphs: dict[Frame, object] = {}  # the last used comes last
+
+    def prepare(self, run: Run) -> None:
+        """Tracing takes about half a second, for which the first request would stall the others."""
+
+        def traced(tokens: mx.array, positions: mx.array, recorder: Recorder) -> mx.array:
+            passes = [kernels.recorded(recorder, n) for n, kernels in enumerate(self._kernels)]
+            logits = run(tokens, positions, passes)
+            for step in passes:
+                step.pending()
+            return logits
+
+        self._program = Program(self._device, trace(traced))
+        self._tables = [Table(self._device, self._stream) for _ in self._program.sources]
+        self._sampler = Sampler(self._device, self._stream, self._program)
 
     def replay(
         self, run: Run, tokens: Array, positions: Array, passes: Sequence[Any], rows: list[int]
@@ -39,9 +53,9 @@ class GraphReplayer:
             return None
         if count > _ALWAYS_REPLAYED and positions.sum() > _MOST_SCORES:
             return None
-        program = self._program or self._record(run)
+        program = self._program
         for kernels in self._kernels:
-            kernels.chain.give_way(self._stream.synchronize)
+            kernels.chain.give_way(self._jobs)
         bound = []
         for source, table in zip(program.sources, self._tables, strict=True):
             array, rest = source(passes)
@@ -63,16 +77,3 @@ class GraphReplayer:
         if not rows:  # or the host could queue a whole prompt, and no newcomer would get in
             self._stream.synchronize()
         return Logits(self._sampler, rows)
-
-    def _record(self, run: Run) -> Program:
-        def traced(tokens: mx.array, positions: mx.array, recorder: Recorder) -> mx.array:
-            passes = [kernels.recorded(recorder, n) for n, kernels in enumerate(self._kernels)]
-            logits = run(tokens, positions, passes)
-            for step in passes:
-                step.pending()
-            return logits
-
-        program = Program(self._device, trace(traced))
-        self._tables = [Table(self._device, self._stream) for _ in program.sources]
-        self._sampler, self._program = Sampler(self._device, self._stream, program), program
-        return program

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
@@ -16,7 +17,7 @@ from kvmem_core.backends.cuda.replay.table import Table
 from kvmem_core.backends.cuda.stream import RawLaunch, Stream
 from kvmem_core.backends.interface import Choice, DeviceLogits
 
-_HEAD_WORDS = 10  # `Choice` in the source
+_HEAD = struct.Struct("i2I4i3f")  # `Choice` in the source
 
 
 @functools.cache
@@ -53,35 +54,40 @@ class Sampler:
 
         return wait
 
-    def _describe(self, choices: Sequence[Choice]) -> NDArray[np.int32]:
+    def _describe(self, choices: Sequence[Choice]) -> NDArray[np.uint8]:
         """Lay out a head for each choice, and then the masks and edits that they point to."""
-        heads = np.zeros((len(choices), _HEAD_WORDS), np.int32)
-        parts, masks = [heads.ravel()], dict[int, int]()
+        vocabulary = self._program.vocabulary
+        table = bytearray(_HEAD.size * len(choices))
+        masks: dict[int, int] = {}  # where each is, by its id
 
         def add(array: np.ndarray) -> int:
-            parts.append(array.ravel().view(np.int32))
-            return sum(map(len, parts[:-1]))
+            start = len(table) // 4
+            table.extend(array.tobytes())
+            return start
 
-        for head, (row, temperature, top_k, top_p, min_p, key, mask, edits) in zip(
-            heads, choices, strict=True
-        ):
-            if edits is not None:  # an edited token is read from its edit, and masked elsewhere
-                tokens = edits[:, 0].astype(np.intp)
-                rest = np.ones(self._program.vocabulary, bool) if mask is None else mask.copy()
-                edits, rest[tokens] = edits[rest[tokens]], False
-                head[3:6] = add(_packed(rest)), add(edits), len(edits)
+        for number, choice in enumerate(choices):
+            mask = choice.mask
+            places = 0, 0, 0  # of the mask and of the edits, and the number of edits
+            if choice.edits is not None:  # an edited token is read from its edit, and else masked
+                tokens = choice.edits[:, 0].astype(np.intp)
+                rest = np.ones(vocabulary, bool) if mask is None else mask.copy()
+                edits = choice.edits[rest[tokens]]
+                rest[tokens] = False
+                places = add(_packed(rest)), add(edits), len(edits)
             elif mask is not None:
-                head[3] = masks[id(mask)] = masks.get(id(mask)) or add(_packed(mask))
-            head[:3] = row, *key.view(np.int32)
-            head[6] = min(top_k, self._program.vocabulary)
-            deepest = -math.log(min_p) if min_p else math.inf
-            head[7:].view(np.float32)[:] = temperature and 1 / temperature, top_p, deepest
-        return np.concatenate(parts)
+                if id(mask) not in masks:
+                    masks[id(mask)] = add(_packed(mask))
+                places = masks[id(mask)], 0, 0
+            coldness = choice.temperature and 1 / choice.temperature
+            deepest = -math.log(choice.min_p) if choice.min_p else math.inf
+            head = choice.row, *choice.key.tolist(), *places, min(choice.top_k, vocabulary)
+            _HEAD.pack_into(table, number * _HEAD.size, *head, coldness, choice.top_p, deepest)
+        return np.frombuffer(table, np.uint8)
 
 
 def _packed(mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
     bits = np.packbits(mask, bitorder="little")
-    return np.concatenate([bits, np.zeros(-len(bits) % 4, np.uint8)])
+    return np.pad(bits, (0, -len(bits) % 4)) if len(bits) % 4 else bits
 
 
 class Logits(DeviceLogits):

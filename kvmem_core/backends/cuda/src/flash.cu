@@ -14,26 +14,29 @@ static_assert(16 * (QUERY_CHUNKS + KEY_CHUNKS + VALUE_CHUNKS) <= SHARED_BYTES);
 
 template <int CHUNKS>
 DEVICE void request(uint4* to, const uint4* from) {
+  u32 target = shared_address(to + threadIdx.x);
   UNROLL for (int base = 0; base < CHUNKS; base += THREADS) {
-    u32 target = shared_address(to + base + threadIdx.x);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                 :
-                 : "r"(target), "l"(from + base + threadIdx.x)
-                 : "memory");
+    copy_async<16>(target + 16 * base, from + threadIdx.x + base);
   }
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  commit_copies();
 }
 
 // Afterwards the last request has arrived, and every warp is done with the buffer before it.
 DEVICE void await_request() {
-  asm volatile("cp.async.wait_group 0;" ::: "memory");
+  await_copies<0>();
   __syncthreads();
 }
 
-// Four matrices of 8 by 8 values. Each lane names one row of one of them.
-DEVICE uint4 load_matrices(const uint4* tile, int row, int chunk) {
+// Where a lane's row is in a tile of shared memory, for the first 16 of its columns.
+DEVICE u32 lane_place(const uint4* tile, int row, int chunk) {
+  return shared_address(tile + row * 8 + (chunk ^ threadIdx.x % 8));
+}
+
+// Four matrices of 8 by 8 values, 16 * `step` columns and `chunks` further on than `place`.
+// Steps only flip bits, so a lane needs four addresses in all. More would spill registers.
+DEVICE uint4 load_matrices(u32 place, int step, int chunks) {
   uint4 m;
-  u32 address = shared_address(tile + row * 8 + (chunk ^ threadIdx.x % 8));
+  u32 address = (place ^ 32 * step) + 16 * chunks;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
                : "r"(address)
@@ -41,13 +44,12 @@ DEVICE uint4 load_matrices(const uint4* tile, int row, int chunk) {
   return m;
 }
 
-// Adds `a . b^T` to 64 columns of `c`, from `first`. `b` is 16 columns of a tile, from 16 * step.
+// Adds `a . b^T` to 64 columns of `c`, from `first`. `b` is one step of the tile at `chunks`.
 template <int TILES>
 DEVICE void multiply(float (&c)[ROW_TILES][TILES][4], int first, const uint4 (&a)[ROW_TILES],
-                     const uint4* tile, int step) {
-  int lane = threadIdx.x % 32;
+                     u32 place, int step, int chunks) {
   UNROLL for (int n = 0; n < 8; n += 2) {
-    uint4 b = load_matrices(tile, 8 * n + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+    uint4 b = load_matrices(place, step, chunks + 64 * n);
     UNROLL for (int m = 0; m < ROW_TILES; m++) {
       mma(c[m][first + n], a[m], b.x, b.y);
       mma(c[m][first + n + 1], a[m], b.z, b.w);
@@ -81,6 +83,9 @@ KERNEL(const T* query_data, const T* sinks, const int* table, const uint4* tiles
   }
   auto row_of = [&](int m, int r) { return first_row + warp_row + 16 * m + 8 * r + lane / 4; };
 
+  u32 query_place = lane_place(queries, warp_row + lane % 16, lane / 16);
+  u32 page_place = lane_place(keys, lane / 16 * 8 + lane % 8, lane / 8 % 2);
+
   Softmax softmax[ROW_TILES];
   float sums[ROW_TILES][VALUE_DIM / 8][4] = {};
   for (int number = first_page; number <= last_page; number++) {
@@ -90,10 +95,9 @@ KERNEL(const T* query_data, const T* sinks, const int* table, const uint4* tiles
     UNROLL for (int k = 0; k < KEY_DIM / 16; k++) {
       uint4 q[ROW_TILES];
       UNROLL for (int m = 0; m < ROW_TILES; m++) {
-        int row = warp_row + 16 * m + lane % 16;
-        q[m] = load_matrices(queries + k / 4 * ROWS * 8, row, k % 4 * 2 + lane / 16);
+        q[m] = load_matrices(query_place, k % 4, (k / 4 * ROWS + 16 * m) * 8);
       }
-      multiply(scores, 0, q, keys + k / 4 * TILE, k % 4);
+      multiply(scores, 0, q, page_place, k % 4, k / 4 * TILE);
     }
 
     await_request();
@@ -120,7 +124,7 @@ KERNEL(const T* query_data, const T* sinks, const int* table, const uint4* tiles
         weights[m] = {pair(a[0], a[1]), pair(a[2], a[3]), pair(b[0], b[1]), pair(b[2], b[3])};
       }
       UNROLL for (int n = 0; n < VALUE_DIM / 64; n++) {
-        multiply(sums, 8 * n, weights, values + n * TILE, k);
+        multiply(sums, 8 * n, weights, page_place, k, KEY_CHUNKS + n * TILE);
       }
     }
   }

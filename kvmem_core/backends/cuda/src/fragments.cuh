@@ -7,8 +7,6 @@ constexpr float LOG2E = 1.4426950408889634f;
 // The running maximum starts finite, so that a row with nothing to see gives no NaN.
 constexpr float LOWEST = -1e30f;
 
-DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

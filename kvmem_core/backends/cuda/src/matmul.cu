@@ -1,161 +1,240 @@
-// Tens or hundreds of tokens times some weight matrices, in a replayed pass.
+// Some tokens times some weight matrices, or with EXPERTS, stacks of them (experts.py).
 //
-// A block takes 128 outputs of one matrix, TOKENS tokens and a share of the inputs. Its four warps
-// read the tokens from shared memory, and each decodes the weights of 32 outputs in registers.
-// Where the inputs are shared out, the block that finishes last adds the sums, in a fixed order.
+// A block takes ROWS outputs of one matrix, TOKENS tokens and a share of the inputs. Its TEAMS
+// take turns at that share. A team's warps have the same inputs, and each has 32 of the outputs.
+// The order of a sum is free, so in a turn each lane takes RUN consecutive inputs of its rows.
 // EACH(f) applies f to the number of each matrix.
 
 #include "weights.cuh"
 
-constexpr int THREADS = 128, ROWS = 128, TILES = TOKENS / 8;
-constexpr int DEPTH = PACKED ? 1 : 2;      // pieces of each row that a lane takes in a turn
-constexpr int TURN = 4 * DEPTH * PIECE;    // inputs
-constexpr int STEPS = DEPTH * PIECE / 8;   // of a turn, in which each lane takes eight inputs
-constexpr int STRIDE = 4 * STEPS + 4;      // a token's 16-byte chunks, padded against bank conflicts
-static_assert(2 * TOKENS * STRIDE * 16 <= SHARED_BYTES);
+constexpr int ROW_TILES = 2;  // of 16 outputs, for each warp
+constexpr int TEAM = 32 * TEAM_WARPS;
+constexpr int THREADS = TEAM * TEAMS;
+constexpr int ROWS = 16 * ROW_TILES * TEAM_WARPS;
+constexpr int TOKEN_TILES = (TOKENS + 7) / 8;
+constexpr int TURN = 4 * RUN;  // inputs
+constexpr int RUN_GROUPS = PACKED && GROUP % RUN ? RUN / PIECE : 1;
 
-struct Job {
+// A block's work.
+struct Job : Result {
   Matrix matrix;
-  T* out;
-  int outputs, first;
+  int tokens;
+  const int* order;  // the row of the result for each of its tokens
+
+  DEVICE int rows() const { return min(ROWS, outputs - first); }
+  DEVICE int result_row(int token) const {
+    return EXPERTS ? order[token] : blockIdx.y * TOKENS + token;
+  }
 };
 
-// A lane's weights for one turn. It has four consecutive outputs.
-struct Weights {
-  Piece pieces[DEPTH][4];
-  Factors factors[DEPTH][4];
+// One turn of COUNT rows in shared memory. Each row is four runs of UNITS units.
+template <int COUNT, int UNIT_WORDS, u32 UNITS>
+struct alignas(128) Slab {
+  struct alignas(UNIT_WORDS % 4 ? 4 : 16) Unit {
+    u32 words[UNIT_WORDS];
+  };
+  static constexpr int STEP = TEAM / (4 * UNITS);  // the rows that a team copies at once
+  static constexpr int COPIES = (COUNT + STEP - 1) / STEP;
+  Unit units[COUNT * 4 * UNITS];
 
-  DEVICE void load(const Job& job, int turn, int inputs) {
-    UNROLL for (int r = 0; r < 4; r++) {
-      i64 row = min(job.first + int(threadIdx.x) / 4 * 4 + r, job.outputs - 1);
-      UNROLL for (int d = 0; d < DEPTH; d++) {
-        // Past the row's end the last piece is read again, and multiplied by zeros.
-        int piece = min((turn * DEPTH + d) * 4 + int(threadIdx.x) % 4, inputs / PIECE - 1);
-        pieces[d][r] = load_piece(job.matrix, row, piece, inputs);
-        factors[d][r].load(job.matrix, row, piece * PIECE, inputs);
+  // Units are swizzled, so that the eight lanes which read together share no bank. The compiler
+  // knows `fixed`, so most of it ends up in the instruction.
+  static DEVICE u32 place(u32 own, u32 fixed) {
+    auto twist = [](u32 number) { return number / 8 % UNITS; };
+    return (own ^ twist(own) ^ twist(fixed) ^ fixed % 8) + fixed / 8 * 8;
+  }
+
+  static DEVICE int row_of(int copy) { return threadIdx.x % TEAM / (4 * UNITS) + copy * STEP; }
+
+  // `source(copy)` is the row of `from` for each of the thread's copies. The rest becomes zeros.
+  template <class Source>
+  DEVICE void request(const void* from, Source source, int rows, u32 row_bytes, int turn) {
+    u32 offset = (turn * 4 * UNITS + threadIdx.x % (4 * UNITS)) * sizeof(Unit);
+    const u8* column = (const u8*)from + offset;
+    if (offset >= row_bytes) rows = 0;
+    u32 base = shared_address(units);
+    UNROLL for (int copy = 0; copy < COPIES; copy++) {
+      if (COUNT % STEP && row_of(copy) >= COUNT) break;
+      u32 target = base + place(threadIdx.x % TEAM, copy * TEAM) * sizeof(Unit);
+      copy_async<sizeof(Unit)>(target, column + u64(source(copy)) * row_bytes, row_of(copy) < rows);
+    }
+  }
+
+  // The same, for an array that is not aligned. A slice of one can start anywhere.
+  template <class Source>
+  DEVICE void copy_slowly(const void* from, Source source, u32 row_bytes, int turn) {
+    u32 offset = (turn * 4 * UNITS + threadIdx.x % (4 * UNITS)) * sizeof(Unit);
+    ROLLED for (int copy = 0; row_of(copy) < COUNT; copy++) {
+      u8* to = (u8*)&units[place(threadIdx.x % TEAM, copy * TEAM)];
+      const u8* row = (const u8*)from + u64(source(copy)) * row_bytes;
+      ROLLED for (u32 i = 0; i < sizeof(Unit); i++) to[i] = offset < row_bytes ? row[offset + i] : 0;
+    }
+  }
+
+  // Reads the lane's part number `index` of the row `own + fixed`.
+  template <int N>
+  DEVICE void read(u32 (&words)[N], int own, int fixed, int index) const {
+    UNROLL for (int i = 0; i < N; i += UNIT_WORDS) {
+      u32 run = 4 * own + threadIdx.x % 4;
+      Unit unit = units[place(run * UNITS, 4 * fixed * UNITS + (index * N + i) / UNIT_WORDS)];
+      UNROLL for (int w = 0; w < UNIT_WORDS; w++) words[i + w] = unit.words[w];
+    }
+  }
+};
+
+constexpr int UNIT_WORDS = WORDS % 4 ? WORDS : 4;
+using WeightSlab = Slab<ROWS, UNIT_WORDS, RUN / PIECE * WORDS / UNIT_WORDS>;
+using TokenSlab = Slab<TOKENS, 4, RUN / 8>;
+
+struct Stage {
+  WeightSlab weights;
+  TokenSlab tokens;
+};
+
+union Shared {
+  Stage stages[TEAMS][STAGES];
+  float sums[TEAMS][TOKENS][ROWS + 4];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+using Sums = float[TOKEN_TILES][ROW_TILES][4];
+
+// The first of a lane's rows. Its others follow at every eighth.
+DEVICE int own_row() { return threadIdx.x % TEAM / 32 * 16 * ROW_TILES + threadIdx.x % 32 / 4; }
+
+// A lane's factors for one turn. A row of them need not be aligned, so they cannot be staged.
+struct TurnFactors {
+  Factors of[2 * ROW_TILES][RUN_GROUPS];
+
+  DEVICE void load(const Job& job, int turn, u32 inputs) {
+    UNROLL for (int n = 0; n < RUN_GROUPS; n++) {
+      u32 group = min(turn * TURN + threadIdx.x % 4 * RUN + n * PIECE, inputs - 1) / GROUP;
+      UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) {
+        of[r][n].load(job.matrix, min(own_row() + 8 * r, job.rows() - 1) * (inputs / GROUP) + group);
       }
     }
   }
 };
 
-// Asks for the start of each row's share while the kernel before is still running.
-DEVICE void prefetch_weights(const Job& job, int first_input, int end_input, int inputs) {
-#if __CUDA_ARCH__ >= 900
-  i64 start = i64(min(job.first + int(threadIdx.x), job.outputs - 1)) * inputs + first_input;
-  int bytes = min((min(end_input, inputs) - first_input) / 8 * BITS, PREFETCH_BYTES);
-  for (int i = 0; i < bytes; i += 128) {
-    prefetch_line((const u8*)job.matrix.weights + start * BITS / 8 + i);
-  }
-#endif
-}
-
-// Chunk `4 * step + t` of a token is what lane `t` of a row multiplies in that step.
-DEVICE void request_tokens(uint4* stage, const u16* x, int turn, int tokens, int inputs) {
-  int chunk = threadIdx.x % (4 * STEPS), step = chunk / 4, t = chunk % 4;
-  int column = turn * TURN + (step / (PIECE / 8) * 4 + t) * PIECE + step % (PIECE / 8) * 8;
-  UNROLL for (int base = 0; base < TOKENS; base += THREADS / (4 * STEPS)) {
-    int token = base + threadIdx.x / (4 * STEPS);
-    uint4* to = stage + token * STRIDE + chunk;
-    if (column < inputs) {
-      u32 target = __cvta_generic_to_shared(to);
-      const u16* from = x + min(token, tokens - 1) * inputs + column;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(target), "l"(from) : "memory");
-    } else {
-      *to = {};
+DEVICE void multiply(Sums& sums, const Stage& stage, const TurnFactors& factors) {
+  UNROLL for (int n = 0; n < RUN / PIECE; n++) {
+    Piece pieces[2 * ROW_TILES];
+    UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) {
+      stage.weights.read(pieces[r].words, own_row(), 8 * r, n);
+      pieces[r].take(factors.of[r][n % RUN_GROUPS]);
     }
-  }
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-DEVICE void multiply(float (&sums)[TILES][2][4], Weights& weights, const uint4* stage) {
-  const uint4* own = stage + threadIdx.x % 32 / 4 * STRIDE + threadIdx.x % 4;
-  UNROLL for (int d = 0; d < DEPTH; d++) {
-    UNROLL for (int r = 0; r < 4; r++) weights.pieces[d][r].take(weights.factors[d][r].joined());
     UNROLL for (int i = 0; i < PIECE / 8; i++) {
-      uint4 w[4];
-      UNROLL for (int r = 0; r < 4; r++) w[r] = weights.pieces[d][r].eight_in_order(i);
-      UNROLL for (int tile = 0; tile < TILES; tile++) {
-        uint4 b = own[8 * tile * STRIDE + 4 * (d * PIECE / 8 + i)];
-        UNROLL for (int r = 0; r < 2; r++) {
+      uint4 w[2 * ROW_TILES];
+      UNROLL for (int r = 0; r < 2 * ROW_TILES; r++) w[r] = pieces[r].eight(i);
+      UNROLL for (int tile = 0; tile < TOKEN_TILES; tile++) {
+        u32 x[4];
+        stage.tokens.read(x, threadIdx.x % 32 / 4 % TOKENS, 8 * tile, n * PIECE / 8 + i);
+        UNROLL for (int r = 0; r < ROW_TILES; r++) {
           uint4 low = w[2 * r], high = w[2 * r + 1];
-          mma(sums[tile][r], {low.x, high.x, low.y, high.y}, b.x, b.y);
-          mma(sums[tile][r], {low.z, high.z, low.w, high.w}, b.z, b.w);
+          mma(sums[tile][r], {low.x, high.x, low.y, high.y}, x[0], x[1]);
+          mma(sums[tile][r], {low.z, high.z, low.w, high.w}, x[2], x[3]);
         }
       }
     }
   }
 }
 
-// Returns whether this block was the last of its outputs and tokens, and so has their whole sums.
-DEVICE bool add_shares(float (&sums)[TILES][2][4], u32* arrivals, float4* partials) {
-  int place = blockIdx.y * gridDim.x + blockIdx.x, shares = gridDim.z;
-  float4* first = partials + place * shares * 2 * TILES * THREADS + threadIdx.x;
-  UNROLL for (int n = 0; n < 2 * TILES; n++) {
-    const float* s = sums[n / 2][n % 2];
-    first[(blockIdx.z * 2 * TILES + n) * THREADS] = {s[0], s[1], s[2], s[3]};
-  }
-  // The counter wraps to zero at the last arrival, ready for the next launch.
-  __threadfence();
-  __syncthreads();
-  bool last = threadIdx.x == 0 && atomicInc(arrivals + place, shares - 1) == shares - 1;
-  if (!__syncthreads_or(last)) return false;
-  __threadfence();
-  UNROLL for (int n = 0; n < 8 * TILES; n++) sums[n / 8][n / 4 % 2][n % 4] = 0;
-  for (int share = 0; share < shares; share++) {
-    UNROLL for (int n = 0; n < 2 * TILES; n++) {
-      float4 more = __ldcg(first + (share * 2 * TILES + n) * THREADS);
-      float* s = sums[n / 2][n % 2];
-      s[0] += more.x, s[1] += more.y, s[2] += more.z, s[3] += more.w;
-    }
-  }
-  return true;
-}
+// The weights of the first stages travel while the kernel before is still running.
+DEVICE void accumulate(Sums& sums, Stage (&stages)[STAGES], const Job& job, const void* x,
+                       int sharing, u32 inputs) {
+  u32 teams = TEAMS * gridDim.z;
+  int turns = (inputs + teams * TURN - 1) / (teams * TURN);  // of each team
+  auto in_row = [&](int turn) { return (blockIdx.z * turns + turn) * TEAMS + threadIdx.x / TEAM; };
+  auto find_source = [&](int copy) -> u32 {
+    return job.result_row(min(TokenSlab::row_of(copy), job.tokens - 1)) / (EXPERTS ? sharing : 1);
+  };
+  u32 sources[TokenSlab::COPIES];
+  UNROLL for (int copy = 0; copy < TokenSlab::COPIES; copy++) sources[copy] = find_source(copy);
+  auto request_weights = [&](u32 turn) {
+    auto source = [](int copy) -> u32 { return WeightSlab::row_of(copy); };
+    auto& slab = stages[turn % STAGES].weights;
+    slab.request(job.matrix.weights, source, job.rows(), inputs / 8 * BITS, in_row(turn));
+  };
+  auto request_tokens = [&](u32 turn) {
+    auto source = [&](int copy) { return sources[copy]; };
+    auto& slab = stages[turn % STAGES].tokens;
+    if (u64(x) % 16) slab.copy_slowly(x, find_source, 2 * inputs, in_row(turn));
+    else slab.request(x, source, job.tokens, 2 * inputs, in_row(turn));
+  };
 
-DEVICE void store(const float (&sums)[TILES][2][4], const Job& job, T* out, int tokens) {
-  int row = job.first + threadIdx.x / 4 * 4;
-  UNROLL for (int n = 0; n < 2 * TILES; n++) {
-    int tile = n / 2, e = n % 2, token = 8 * tile + threadIdx.x % 4 * 2 + e;
-    if (token >= tokens || row >= job.outputs) continue;
-    float four[] = {sums[tile][0][e], sums[tile][0][e + 2], sums[tile][1][e], sums[tile][1][e + 2]};
-    T* to = out + i64(token) * job.outputs + row;
-    if (job.outputs % 4 == 0) {
-      *(uint2*)to = {pair(four[0], four[1]), pair(four[2], four[3])};
-    } else {
-      UNROLL for (int r = 0; r < 4; r++) {
-        if (row + r < job.outputs) to[r] = T(four[r]);
-      }
-    }
-  }
-}
-
-KERNEL(u32* arrivals, float4* partials, const u16* x, EACH(PARAMETERS) EACH(OUT) EACH(OUTPUTS)
-       int tokens, int inputs) {
-  extern __shared__ __align__(128) u8 memory[];
-  auto stages = (uint4(*)[TOKENS * STRIDE])memory;
-  Job job;
-  int rest = blockIdx.x * ROWS;
-  EACH(FIND)
-  int first_token = blockIdx.y * TOKENS, turns = (inputs + TURN - 1) / TURN;
-  int begin = turns * blockIdx.z / gridDim.z, end = turns * (blockIdx.z + 1) / gridDim.z;
-  x += first_token * inputs;
-  tokens -= first_token;
-
-  Weights next;
-  next.load(job, begin, inputs);
-  prefetch_weights(job, begin * TURN, end * TURN, inputs);
+  TurnFactors next;
+  next.load(job, in_row(0), inputs);
+  ROLLED for (int turn = 0; turn < min(STAGES - 1, turns); turn++) request_weights(turn);
   await_inputs();
-  request_tokens(stages[begin % 2], x, begin, tokens, inputs);
-  float sums[TILES][2][4] = {};
-  for (int turn = begin; turn < end; turn++) {
-    Weights weights = next;
-    asm volatile("cp.async.wait_group 0;" ::: "memory");
-    __syncthreads();
-    if (turn + 1 < end) {
-      next.load(job, turn + 1, inputs);
-      request_tokens(stages[(turn + 1) % 2], x, turn + 1, tokens, inputs);
-    }
-    multiply(sums, weights, stages[turn % 2]);
+  ROLLED for (int turn = 0; turn < STAGES - 1; turn++) {
+    if (turn < turns) request_tokens(turn);
+    commit_copies();
   }
-  if (gridDim.z > 1 && !add_shares(sums, arrivals, partials)) return;
-  store(sums, job, job.out + i64(first_token) * job.outputs, tokens);
+  ROLLED for (u32 turn = 0; turn < turns; turn++) {
+    TurnFactors factors = next;
+    await_copies<STAGES - 2>();
+    if (TEAM_WARPS > 1) __syncthreads();
+    else __syncwarp();
+    next.load(job, in_row(turn + 1), inputs);
+    if (turn + STAGES - 1 < turns) {
+      request_weights(turn + STAGES - 1);
+      request_tokens(turn + STAGES - 1);
+    }
+    commit_copies();
+    if (in_row(turn) * TURN < inputs) multiply(sums, stages[turn % STAGES], factors);
+  }
+}
+
+// Adds up the teams' sums, in a fixed order. If the block had only a share, shares.cu goes on.
+DEVICE void store(const Sums& sums, Shared& shared, const Job& job, float4* partials, int tokens) {
+  __syncthreads();
+  UNROLL for (int n = 0; n < TOKEN_TILES * ROW_TILES * 4; n++) {
+    int tile = n / 4 / ROW_TILES, r = n / 4 % ROW_TILES, e = n % 4;
+    int token = 8 * tile + threadIdx.x % 4 * 2 + e % 2, row = own_row() + 16 * r + e / 2 * 8;
+    if (token < TOKENS) shared.sums[threadIdx.x / TEAM][token][row] = sums[tile][r][e];
+  }
+  __syncthreads();
+  constexpr u32 QUADS = ROWS / 4;
+  ROLLED for (u32 i = threadIdx.x; i < min(job.tokens, TOKENS) * QUADS; i += THREADS) {
+    u32 token = i / QUADS, quad = i % QUADS;
+    float4 sum = {};
+    UNROLL for (int team = 0; team < TEAMS; team++) {
+      add(sum, *(const float4*)&shared.sums[team][token][4 * quad]);
+    }
+    int row = job.result_row(token);
+    if (gridDim.z == 1) job.write(row, job.first + 4 * quad, sum);
+    else partials[((blockIdx.z * tokens + row) * gridDim.x + blockIdx.x) * QUADS + quad] = sum;
+  }
+}
+
+// With EXPERTS, `count` is the number of pairs that share a row of `x`. Otherwise it is the tokens.
+#if EXPERTS
+#define WORKSPACE const int *order, const int4 *tiles,
+#else
+#define WORKSPACE float4 *partials,
+#endif
+
+KERNEL(WORKSPACE const void* x, EACH(PARAMETERS) EACH(OUT) EACH(OUTPUTS) int count, int inputs) {
+  extern __shared__ __align__(128) u8 memory[];
+  Shared& shared = *(Shared*)memory;
+  Job job = {};
+  int rest = blockIdx.x * ROWS;
+#define FIND(n) \
+  if (job.find(rest, out##n, outputs##n, ROWS)) job.matrix = ARRAYS(n);
+  EACH(FIND)
+#if EXPERTS
+  float4* partials = nullptr;
+  await_inputs();
+  int4 tile = tiles[blockIdx.y];
+  if (!tile.z) return;
+  job.matrix.skip(i64(tile.x) * job.outputs, inputs);
+  job.order = order + tile.y;
+  job.tokens = tile.z;
+#else
+  job.tokens = count - blockIdx.y * TOKENS;
+#endif
+  job.matrix.skip(job.first, inputs);
+  Sums sums = {};
+  accumulate(sums, shared.stages[threadIdx.x / TEAM], job, x, count, inputs);
+  store(sums, shared, job, partials, count);
 }

@@ -12,7 +12,7 @@ constexpr int KEY_STEPS = KEY_DIM / 16;
 constexpr int VALUE_TILES = VALUE_GROUPS * 8;
 constexpr int GROUP_CHUNKS = 8 / CODES;  // chunks of 16 bytes in a group's codes
 // In float16 a small weight times a scale would underflow, so there values are dequantized.
-constexpr bool FOLD_VALUES = BF16;
+constexpr bool FOLD_VALUES = BF16 && BITS < 16;
 
 DEVICE int spread(int tile, int column) {
   return tile / CODES * 8 * CODES + column * CODES + tile % CODES;
@@ -23,20 +23,29 @@ DEVICE uint4 scale_columns(uint4 a, u32 low, u32 high) {
           fma_pair(a.w, high, SIGNS)};
 }
 
-// The pair of codes at `index`, each plus POWER. One more product takes that off again, which is
-// cheaper than a subtraction for every code.
-DEVICE u32 decode(u32 word, int index) {
-  auto with_power = [&](u32 bits) { return masked_or(word >> index * BITS, bits * 0x10001, POWER); };
-  if constexpr (BF16 && BITS == 8) {
-    // bfloat16 has room for seven bits. The eighth lands in the exponent, making 128 into 256.
-    return add_pair(with_power(0x7f), add_pair(with_power(0x80), 0x43804380 | SIGNS));
-  } else {
-    return with_power(TOP_CODE);
-  }
+// The pair of codes at `index`. Read as floats they are subnormal, and so need no converting.
+// A code in the upper half of its byte stays there, which saves a shift.
+DEVICE u32 tiny_codes(u32 word, int index) {
+  return word >> (index * BITS & 8) & TOP_CODE * 0x10001 << index * BITS % 8;
 }
 
-// Except that 8 bits in bfloat16 come out as they are.
-constexpr bool RAISED = !(BF16 && BITS == 8);
+// bfloat16's are so small that their products would underflow, unless the scales are raised.
+DEVICE u32 raised(u32 scales) { return BF16 ? fma_pair(scales, TWO_TO_96, SIGNS) : scales; }
+
+// What a tile of products with such codes has to be multiplied by.
+DEVICE constexpr float code_gain(int tile) {
+  return (BF16 ? 0x1p37f : 0x1p24f) / (1 << tile % CODES * BITS % 8);
+}
+
+// The same, for a tile of the sums of values.
+DEVICE constexpr float sum_gain(int tile) { return FOLD_VALUES ? code_gain(tile) : 1; }
+
+// For float16. As the fraction of 1024, a code counts in ones.
+DEVICE u32 dequantized(u32 word, int index, u32 scale, u32 bias) {
+  constexpr u32 POWER = 0x64006400;
+  u32 codes = add_pair(masked_or(word >> index * BITS, TOP_CODE * 0x10001, POWER), POWER | SIGNS);
+  return fma_pair(codes, scale, bias);
+}
 
 DEVICE uint4 load_transposed(const uint4* row) {
   uint4 m;
@@ -85,10 +94,7 @@ struct Staged {
     UNROLL for (int base = 0; base < CHUNKS; base += 32) {
       if (base + 32 > CHUNKS && base + lane >= CHUNKS) break;
       u32 target = shared_address(to) + (place(base, lane) - base) * 16;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                   :
-                   : "r"(target + base * 16), "l"(own + base)
-                   : "memory");
+      copy_async<16>(target + base * 16, own + base);
     }
   }
 };
@@ -106,20 +112,19 @@ DEVICE void packed_scores(float (&scores)[8][4], const uint4* queries, const Sta
     uint2 scales = ((const uint2*)keys.scales)[k * 4 + lane % 4];
     uint2 biases = ((const uint2*)keys.biases)[k * 4 + lane % 4];
     mma(offsets, q, biases.x, biases.y);
-    q = scale_columns(q, scales.x, scales.y);
-    if (RAISED) mma(offsets, q, POWER | SIGNS, POWER | SIGNS);
+    q = scale_columns(q, raised(scales.x), raised(scales.y));
     UNROLL for (int c = 0; c < GROUP_CHUNKS; c += 2) {
       u32 chunk = channel * GROUP_CHUNKS + c + lane / 16;
       u32 place = key_place(chunk & 32, chunk % 32);
       uint4 m = load_transposed(keys.codes + k * 16 * GROUP_CHUNKS + place);
       UNROLL for (int j = 0; j < CODES; j++) {
-        mma(scores[c * CODES + j], q, decode(m.x, j), decode(m.y, j));
-        mma(scores[(c + 1) * CODES + j], q, decode(m.z, j), decode(m.w, j));
+        mma(scores[c * CODES + j], q, tiny_codes(m.x, j), tiny_codes(m.y, j));
+        mma(scores[(c + 1) * CODES + j], q, tiny_codes(m.z, j), tiny_codes(m.w, j));
       }
     }
   }
   UNROLL for (int i = 0; i < 8; i++) {
-    UNROLL for (int e = 0; e < 4; e++) scores[i][e] += offsets[e & 2];
+    UNROLL for (int e = 0; e < 4; e++) scores[i][e] = fmaf(scores[i][e], code_gain(i), offsets[e & 2]);
   }
 }
 
@@ -158,12 +163,10 @@ DEVICE void packed_sums(float (&sums)[VALUE_TILES][4], float (&offsets)[VALUE_GR
       uint4 p = weights[k];
       if (FOLD_VALUES) {
         mma(offsets[group], p, bias[0], bias[1]);
-        p = scale_columns(p, scale[0], scale[1]);
-        if (RAISED) mma(offsets[group], p, POWER | SIGNS, POWER | SIGNS);
+        p = scale_columns(p, raised(scale[0]), raised(scale[1]));
       }
       auto value = [&](u32 word, int j, int half) {
-        if (FOLD_VALUES) return decode(word, j);
-        return fma_pair(add_pair(decode(word, j), POWER | SIGNS), scale[half], bias[half]);
+        return FOLD_VALUES ? tiny_codes(word, j) : dequantized(word, j, scale[half], bias[half]);
       };
       UNROLL for (int c = 0; c < GROUP_CHUNKS; c += 2) {
         u32 chunk = (token * VALUE_GROUPS + group) * GROUP_CHUNKS + c + lane / 16;
@@ -196,7 +199,8 @@ DEVICE void exact_sums(float (&sums)[VALUE_TILES][4], const uint4 (&weights)[4],
       }
       UNROLL for (int j = 0; j < CODES; j++) {
         u32 halves = j % 2 ? 0x7632 : 0x5410;
-        mma(sums[tile + j], weights[k],
+        u32 lowering = pair(1 / sum_gain(j), 1 / sum_gain(j));  // to the packed pages' measure
+        mma(sums[tile + j], FOLD_VALUES ? scale_columns(weights[k], lowering, lowering) : weights[k],
             __byte_perm(rows[0].pairs[j / 2], rows[1].pairs[j / 2], halves),
             __byte_perm(rows[2].pairs[j / 2], rows[3].pairs[j / 2], halves));
       }

@@ -1,26 +1,11 @@
 // Attention straight from the pages, for a whole ragged batch.
 //
 // A block takes one key head, up to 16 query rows and a run of pages, which its warps take in
-// turn. Row r of a span is query head r % GROUP of token r / GROUP. Where a context is split
-// over blocks, the one that finishes last merges them, always in the same order.
+// turn. Row r of a span is query head r % GROUP of token r / GROUP. merge.cu then joins the
+// blocks that shared a context.
 
 #include "page_products.cuh"
-
-constexpr int ROWS = 16;
-
-// Built by paged.py. Positions and pages count from the span's first page.
-struct alignas(16) Item {
-  int span_row, start;
-  int first_row, rows;
-  int first_page, end_page, slots;
-  int first_part, split, splits;
-};
-
-// One row's unnormalized result, over some of its pages.
-struct alignas(16) Partial {
-  float sums[VALUE_GROUPS * PAGE];
-  float peak, total;
-};
+#include "splits.cuh"
 
 union alignas(128) WarpMemory {
   struct {
@@ -35,21 +20,6 @@ struct Shared {
   WarpMemory warps[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// Four channels of one row.
-struct Merged {
-  float4 sums = {};
-  float peak = LOWEST, total = 0;
-
-  DEVICE void add(float4 more, float2 stats) {
-    float top = fmaxf(peak, stats.x);
-    float a = power_of_two(peak - top), b = power_of_two(stats.x - top);
-    sums = {sums.x * a + more.x * b, sums.y * a + more.y * b, sums.z * a + more.z * b,
-            sums.w * a + more.w * b};
-    total = total * a + stats.y * b;
-    peak = top;
-  }
-};
 
 template <int BYTES>
 DEVICE void prefetch(const void* from) {
@@ -72,7 +42,7 @@ struct Reader {
     } else if (wanted) {
       prefetch<PAGE * KEY_DIM * 2>(exact_keys(page(slot), head));
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   DEVICE void request_values(int slot, bool wanted) const {
@@ -82,35 +52,46 @@ struct Reader {
     } else if (wanted) {
       prefetch<PAGE * VALUE_DIM * 2>(exact_values(page(slot), head));
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 
   DEVICE void await_older() const {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    await_copies<1>();
     __syncwarp();
   }
 };
 
-DEVICE void load_queries(uint4* to, Operand<T, KV_HEADS * GROUP, KEY_DIM> queries,
-                         const Item& item, int head) {
-  for (int i = threadIdx.x; i < KEY_STEPS * 32; i += WARPS * 32) {
-    uint2 q[2] = {};
-    UNROLL for (int r = 0; r < 2; r++) {
-      int row = item.first_row + i % 32 / 4 + 8 * r, channel = i / 32 * 16 + i % 4 * 4;
-      if (row >= item.first_row + item.rows) continue;
-      q[r] = queries.load<uint2>(item.span_row + row / GROUP, head * GROUP + row % GROUP, channel);
+// A thread's part of the block's queries, as fragments. Storing them waits for their loads.
+struct Queries {
+  static constexpr int COUNT = (KEY_STEPS + WARPS - 1) / WARPS;
+  uint2 halves[COUNT][2] = {};
+
+  DEVICE Queries(Operand<T, KV_HEADS * GROUP, KEY_DIM> from, const Item& item, int head) {
+    UNROLL for (int n = 0; n < 2 * COUNT; n++) {
+      int step = n / 2 * WARPS + threadIdx.x / 32, own = threadIdx.x % 32 / 4 + n % 2 * 8;
+      if (step >= KEY_STEPS || own >= item.rows) continue;
+      u32 row = item.first_row + own, channel = step * 16 + threadIdx.x % 4 * 4;
+      halves[n / 2][n % 2] = from.load<uint2>(item.span_row + row / GROUP, head * GROUP + row % GROUP, channel);
     }
-    to[i] = {q[0].x, q[1].x, q[0].y, q[1].y};
   }
-}
+
+  DEVICE void store(uint4* to) const {
+    UNROLL for (int n = 0; n < COUNT; n++) {
+      const uint2* q = halves[n];
+      int i = n * WARPS * 32 + threadIdx.x;
+      if (i < KEY_STEPS * 32) to[i] = {q[0].x, q[1].x, q[0].y, q[1].y};
+    }
+  }
+};
 
 // Each block stores the new tokens that it will read. Blocks that overlap store the same bytes.
 template <int DIM, class Field>
-DEVICE void store_new(Operand<T, KV_HEADS, DIM> from, const Item& item, int head, int end,
+DEVICE void store_new(Operand<T, KV_HEADS, DIM> from, const Item& item, int head, u32 thread,
                       Field field) {
+  int end = item.start + (item.first_row + item.rows - 1) / GROUP + 1;
   int low = max(item.start, item.first_page * PAGE), high = min(end, item.end_page * PAGE);
-  for (int i = threadIdx.x; i < (high - low) * (DIM / 8); i += WARPS * 32) {
-    int position = low + i / (DIM / 8), channel = i % (DIM / 8) * 8;
+  ROLLED for (int i = thread; i < (high - low) * (DIM / 8); i += WARPS * 32) {
+    u32 position = low + i / (DIM / 8), channel = i % (DIM / 8) * 8;
     *(uint4*)(field(position / PAGE) + position % PAGE * DIM + channel) =
         from.template load<uint4>(item.span_row + position - item.start, head, channel);
   }
@@ -168,15 +149,34 @@ DEVICE void attend(const Reader& reader, const Item& item, const int* slots, int
     if (lane % 4 == 0) partial.peak = softmax.peak[r], partial.total = total;
     UNROLL for (int i = 0; i < VALUE_TILES; i++) {
       UNROLL for (int e = 0; e < 2; e++) {
-        partial.sums[spread(i, lane % 4 * 2 + e)] = sums[i][2 * r + e] + offsets[i / 8][2 * r];
+        float sum = fmaf(sums[i][2 * r + e], sum_gain(i), offsets[i / 8][2 * r]);
+        partial.sums[spread(i, lane % 4 * 2 + e)] = sum;
       }
     }
   }
 }
 
-KERNEL(const T* queries, const T* sinks, const T* keys, const T* values, void* exact,
-       const void* packed, const int* table, Partial* scratch, u32* arrivals, After, T* out,
-       float scale, int has_sinks, int head_tokens, int appends) {
+// Joins the warps' partials into the block's.
+DEVICE void join_warps(const Shared& shared, const Item& item, Partial* partials) {
+  constexpr u32 QUADS = VALUE_DIM / 4;
+  ROLLED for (u32 i = threadIdx.x; i < item.rows * QUADS; i += WARPS * 32) {
+    u32 row = i / QUADS, channel = i % QUADS * 4;
+    float peak = LOWEST, total = 0;
+    float4 sums = {};
+    UNROLL for (int warp = 0; warp < WARPS; warp++) peak = fmaxf(peak, shared.warps[warp].partials[row].peak);
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+      const Partial& from = shared.warps[warp].partials[row];
+      float weight = power_of_two(from.peak - peak);
+      add_weighted(sums, *(const float4*)(from.sums + channel), weight);
+      total += from.total * weight;
+    }
+    *(float4*)(partials[row].sums + channel) = sums;
+    if (channel == 0) partials[row].peak = peak, partials[row].total = total;
+  }
+}
+
+KERNEL(const T* query_data, const T* keys, const T* values, void* exact, const void* packed,
+       const int* table, Partial* partials, After, Token, float scale, int head_tokens, int appends) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *(Shared*)memory;
   const Item item = ((const Item*)table)[blockIdx.x / KV_HEADS];
@@ -191,70 +191,17 @@ KERNEL(const T* queries, const T* sinks, const T* keys, const T* values, void* e
   reader.request_keys(slot, page < item.end_page);
   reader.request_values(slot, page < item.end_page);
   await_inputs();
-  load_queries(shared.queries, {queries, head_tokens}, item, head);
+  Queries queries({query_data, head_tokens}, item, head);
   if (appends) {
-    int end = item.start + (item.first_row + item.rows - 1) / GROUP + 1;
     auto keys_of = [&](int p) { return exact_keys(reader.page(slots[p]), head); };
     auto values_of = [&](int p) { return exact_values(reader.page(slots[p]), head); };
-    store_new<KEY_DIM>({keys, head_tokens}, item, head, end, keys_of);
-    store_new<VALUE_DIM>({values, 0}, item, head, end, values_of);
+    // A decode has few to store, so its keys and its values go to different warps.
+    store_new<KEY_DIM>({keys, head_tokens}, item, head, threadIdx.x, keys_of);
+    store_new<VALUE_DIM>({values, 0}, item, head, threadIdx.x ^ WARPS * 16, values_of);
   }
+  queries.store(shared.queries);
   __syncthreads();
   attend(reader, item, slots, slot, shared.queries, scale * LOG2E);
   __syncthreads();
-
-  auto finish = [&](const Merged& m, int row, int channel) {
-    row += item.first_row;
-    int query_head = head * GROUP + row % GROUP;
-    float n = normalizer(m.peak, m.total, has_sinks ? sinks : nullptr, query_head);
-    i64 index = i64(item.span_row + row / GROUP) * KV_HEADS * GROUP + query_head;
-    *(uint2*)(out + index * VALUE_DIM + channel) = {pair(m.sums.x * n, m.sums.y * n),
-                                                    pair(m.sums.z * n, m.sums.w * n)};
-  };
-  auto part = [&](int split, int row) {
-    return scratch + ((item.first_part + split) * KV_HEADS + head) * ROWS + row;
-  };
-  constexpr int QUADS = VALUE_DIM / 4;
-  for (int i = threadIdx.x; i < item.rows * QUADS; i += WARPS * 32) {
-    int row = i / QUADS, channel = i % QUADS * 4;
-    Merged merged;
-    UNROLL for (int warp = 0; warp < WARPS; warp++) {
-      const Partial& from = shared.warps[warp].partials[row];
-      merged.add(*(const float4*)(from.sums + channel), {from.peak, from.total});
-    }
-    if (item.splits == 1) {
-      finish(merged, row, channel);
-    } else {
-      Partial* to = part(item.split, row);
-      *(float4*)(to->sums + channel) = merged.sums;
-      if (channel == 0) to->peak = merged.peak, to->total = merged.total;
-    }
-  }
-  if (item.splits == 1) return;
-
-  // The counter wraps to zero at the last arrival, ready for the next launch.
-  u32* counter = arrivals + item.first_part * KV_HEADS + head;
-  __threadfence();
-  __syncthreads();
-  bool last = threadIdx.x == 0 && atomicInc(counter, item.splits - 1) == item.splits - 1;
-  if (!__syncthreads_or(last)) return;
-  __threadfence();
-  for (int i = threadIdx.x; i < item.rows * QUADS; i += WARPS * 32) {
-    int row = i / QUADS, channel = i % QUADS * 4;
-    Merged merged;
-    constexpr int BATCH = 16;  // loads in flight: one after another, they would be most of a decode
-    for (int base = 0; base < item.splits; base += BATCH) {
-      float4 sums[BATCH];
-      float2 stats[BATCH];
-      UNROLL for (int s = 0; s < BATCH; s++) {
-        const Partial* from = part(min(base + s, item.splits - 1), row);
-        sums[s] = __ldcg((const float4*)(from->sums + channel));
-        stats[s] = __ldcg((const float2*)&from->peak);
-      }
-      UNROLL for (int s = 0; s < BATCH; s++) {
-        if (base + s < item.splits) merged.add(sums[s], stats[s]);
-      }
-    }
-    finish(merged, row, channel);
-  }
+  join_warps(shared, item, partials + blockIdx.x * ROWS);
 }

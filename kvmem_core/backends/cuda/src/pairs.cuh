@@ -5,8 +5,7 @@
 
 constexpr bool BF16 = SAME<T, BFloat16>;
 
-// A power of two whose last place is worth one, so that a code can be its mantissa.
-constexpr u32 POWER = BF16 ? 0x43004300 : 0x64006400;
+constexpr u32 TWO_TO_96 = 0x6f806f80;  // in bfloat16
 
 // `x & mask | more` in one instruction, which the compiler does not find for two constants.
 DEVICE u32 masked_or(u32 x, u32 mask, u32 more) {
@@ -42,6 +41,32 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   }
   return d;
+}
+
+// Starts copying to shared memory. If the bytes are not `wanted`, it writes zeros and reads nothing.
+template <int BYTES>
+DEVICE void copy_async(u32 to, const void* from, bool wanted = true) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(to), "l"(from), "r"(wanted ? 16 : 0)
+                 : "memory");
+  } else {
+    UNROLL for (int i = 0; i < BYTES; i += 4) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                   :
+                   : "r"(to + i), "l"((const u8*)from + i), "r"(wanted ? 4 : 0)
+                   : "memory");
+    }
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once at most PENDING of the thread's commits are on their way.
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 constexpr u32 SIGNS = 0x80008000;

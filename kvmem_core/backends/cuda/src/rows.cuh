@@ -2,6 +2,16 @@
 
 #include "common.cuh"
 
+#define EACH_ELEMENT(i, size) \
+  _Pragma("unroll 1") for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < size; i += gridDim.x * THREADS)
+
+// A norm's weights were last read a whole pass ago, so no cache has them any more.
+template <int SIZE, class V>
+DEVICE void prefetch_constant(const V* array) {
+  u32 i = threadIdx.x * (128 / sizeof(V));
+  if (blockIdx.y == 0 && i < SIZE) prefetch_line(array + i);
+}
+
 template <class V>
 DEVICE V larger(V a, V b) { return a != a || a > b ? a : b; }
 

@@ -6,99 +6,86 @@
 constexpr bool PACKED = BITS < 16;
 constexpr int PIECE = PACKED ? 32 : 8;  // the weights that a lane reads at once
 constexpr int WORDS = PIECE * BITS / 32;
-// Eight 4-bit codes are cheapest to decode in the order 0 4, 1 5, 2 6, 3 7.
-constexpr bool SHUFFLED = BITS == 4;
 constexpr int SCALE_BYTES = MICROSCALED ? 1 : 2;
+
+// Read as a 16-bit float, a code is a subnormal number: itself times a tiny power of two. So it
+// needs no converting. bfloat16 has the range to make up for that in the scale and in the sums,
+// and then one instruction dequantizes a pair. float16 takes a second, and scales below 128.
+constexpr bool LIFTED = MICROSCALED || !BF16;
+// 2^126 or 2^14 for mxfp4, and else 2^15.
+constexpr u32 LIFT = MICROSCALED ? (BF16 ? 0x7e807e80 : 0x74007400) : 0x78007800;
+constexpr u32 SCALE_GAIN = BF16 ? TWO_TO_96 : 0x60006000;  // 2^9
+constexpr u32 BIAS_GAIN = 0x2d002d00;                      // 2^-37
+constexpr float GAIN = PACKED && !LIFTED ? 0x1p37f : 1;  // what a dequantized weight still lacks
 
 struct Matrix {
   const u32* weights;
   const u8* scales;
   const u16* biases;
+
+  DEVICE void skip(i64 rows, u32 inputs) {
+    weights += rows * (inputs / PIECE * WORDS);
+    if (FACTORS > 0) scales += rows * (inputs / GROUP * SCALE_BYTES);
+    if (FACTORS > 1) biases += rows * (inputs / GROUP);
+  }
+};
+
+// A group's scale and bias as they were loaded.
+struct Factors {
+  u32 scale = 0, bias = 0;
+
+  DEVICE void load(const Matrix& m, u32 group) {
+    if (!PACKED) return;
+    scale = MICROSCALED ? __ldg(m.scales + group) : __ldg((const u16*)m.scales + group);
+    if (!MICROSCALED) bias = __ldg(m.biases + group);
+  }
 };
 
 struct Piece {
   u32 words[WORDS];
   u32 scale, bias;  // each twice
 
-  DEVICE void take(u32 factors) {
-    scale = __byte_perm(factors, 0, 0x1010), bias = __byte_perm(factors, 0, 0x3232);
+  DEVICE void take(Factors factors) {
+    float power = __uint_as_float(factors.scale << 23);
+    scale = MICROSCALED ? pair(power, power) : fma_pair(factors.scale * 0x10001, SCALE_GAIN, SIGNS);
+    bias = factors.bias * 0x10001;
+    if (!LIFTED) bias = fma_pair(bias, BIAS_GAIN, SIGNS);
   }
 
   DEVICE uint4 eight(int index) const {
     if constexpr (!PACKED) return {words[0], words[1], words[2], words[3]};
-    return {two(index, 0), two(index, 1), two(index, 2), two(index, 3)};
+    return {two(4 * index), two(4 * index + 1), two(4 * index + 2), two(4 * index + 3)};
   }
 
-  DEVICE uint4 eight_in_order(int index) const {
-    uint4 w = eight(index);
-    if (!SHUFFLED) return w;
-    return {__byte_perm(w.x, w.y, 0x5410), __byte_perm(w.z, w.w, 0x5410),
-            __byte_perm(w.x, w.y, 0x7632), __byte_perm(w.z, w.w, 0x7632)};
+  DEVICE u32 two(int index) const {
+    u32 both = codes(index);
+    // mxfp4's codes are floats, whose bits become the lowest of the exponent and the first after it.
+    if (MICROSCALED) both = (both & 0x00070007) << (BF16 ? 6 : 9) | (both & 0x00080008) << 12;
+    if (LIFTED) both = fma_pair(both, LIFT, SIGNS);
+    return fma_pair(both, scale, bias);
   }
 
-  DEVICE u32 two(int index, int place) const {
-    if constexpr (MICROSCALED) {
-      // As the lowest exponent bits and the first fraction bit, a code is its value times a power.
-      u32 codes = words[index] >> 4 * place;
-      u32 tiny = (codes & 0x00070007) << (BF16 ? 6 : 9) | (codes & 0x00080008) << 12;
-      return fma_pair(fma_pair(tiny, BF16 ? 0x7e807e80 : 0x74007400, SIGNS), scale, SIGNS);
-    } else if constexpr (SHUFFLED) {
-      u32 raised = masked_or(words[index] >> 4 * place, 0x000f000f, POWER);
-      return fma_pair(add_pair(raised, POWER | SIGNS), scale, bias);
+  // A pair of codes, each in the low bits of its half.
+  DEVICE u32 codes(int index) const {
+    if constexpr (BITS == 4) {
+      u32 even = words[index / 4] & 0x0f0f0f0f, odd = words[index / 4] >> 4 & 0x0f0f0f0f, both;
+      // A selector of 8 repeats a byte's top bit, which gives a zero.
+      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(both) : "r"(even), "r"(odd), "r"(0x8480 + index % 4 * 0x101));
+      return both;
+    } else if constexpr (BITS == 8) {
+      return __byte_perm(words[index / 2], 0, index % 2 ? 0x4342 : 0x4140);
     } else {
-      int first = 8 * index + 2 * place;
-      return fma_pair(pair(code(first), code(first + 1)), scale, bias);
+      return code(2 * index) | code(2 * index + 1) << 16;
     }
   }
 
-  DEVICE float code(int index) const {
+  DEVICE u32 code(int index) const {
     int word = index * BITS / 32, shift = index * BITS % 32;
     u32 bits = words[word] >> shift;
     if (shift + BITS > 32) bits |= words[word + 1] << (32 - shift);
     return bits & (1 << BITS) - 1;
   }
 };
-
-// A group's scale and bias as they were loaded. Joining them has to wait for the loads.
-struct Factors {
-  u32 scale = 0, bias = 0;
-
-  DEVICE void load(const Matrix& m, i64 row, int input, int inputs) {
-    if (!PACKED) return;
-    i64 group = row * (inputs / GROUP) + input / GROUP;
-    scale = MICROSCALED ? __ldg(m.scales + group) : __ldg((const u16*)m.scales + group);
-    if (!MICROSCALED) bias = __ldg(m.biases + group);
-  }
-
-  // The scale, with the bias above it.
-  DEVICE u32 joined() const {
-    return MICROSCALED ? pair(__uint_as_float(scale << 23), 0) : scale | bias << 16;
-  }
-};
-
-// The joined factors of the group that holds an input. Past the row's end, zeros.
-DEVICE u32 load_factors(const Matrix& m, i64 row, int input, int inputs) {
-  if (!PACKED || input >= inputs) return 0;
-  Factors factors;
-  factors.load(m, row, input, inputs);
-  return factors.joined();
-}
-
-// Its words only. Past the end of a row, they are zeros.
-DEVICE Piece load_piece(const Matrix& m, i64 row, int piece, int inputs) {
-  Piece p = {};
-  if (piece * PIECE >= inputs) return p;
-  const u32* from = m.weights + (row * (inputs / PIECE) + piece) * WORDS;
-  UNROLL for (int i = 0; i < WORDS; i += WORDS % 4 ? 1 : 4) {
-    if constexpr (WORDS % 4) {
-      p.words[i] = __ldg(from + i);
-    } else {
-      uint4 w = __ldcs((const uint4*)(from + i));
-      p.words[i] = w.x, p.words[i + 1] = w.y, p.words[i + 2] = w.z, p.words[i + 3] = w.w;
-    }
-  }
-  return p;
-}
 
 // A matrix's parameters, each with the number `n` in its name.
 #if FACTORS == 2
@@ -112,11 +99,34 @@ DEVICE Piece load_piece(const Matrix& m, i64 row, int piece, int inputs) {
 #define ARRAYS(n) {weights##n}
 #endif
 
-// For a kernel with several matrices. FIND sets its `job` to the one that holds the output `rest`.
+// The result of one of a launch's matrices, and a place in it.
+struct Result {
+  T* out;
+  int outputs, first;
+
+  // Call it for each matrix in turn. `rest` counts all their outputs, each padded to whole blocks.
+  DEVICE bool find(int& rest, T* own, int count, int block) {
+    if (rest < 0) return false;
+    *this = {own, count, rest};
+    rest -= (count + block - 1) / block * block;
+    return true;
+  }
+
+  // Stores four sums, as far as there are outputs.
+  DEVICE void write(int token, int output, float4 sums) const {
+    T* to = out + i64(token) * outputs + output;
+    u32 low = pair(GAIN * sums.x, GAIN * sums.y), high = pair(GAIN * sums.z, GAIN * sums.w);
+    if (outputs % 4 == 0 && output < outputs) {
+      *(uint2*)to = {low, high};
+      return;
+    }
+    ROLLED for (int i = 0; i < min(4, outputs - output); i++) to[i].bits = (i < 2 ? low : high) >> i % 2 * 16;
+  }
+};
+
+DEVICE void add(float4& sum, float4 more) {
+  sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+}
+
 #define OUT(n) T *out##n,
 #define OUTPUTS(n) int outputs##n,
-#define FIND(n)                                    \
-  if (rest >= 0) {                                 \
-    job = {ARRAYS(n), out##n, outputs##n, rest};   \
-    rest -= (outputs##n + ROWS - 1) / ROWS * ROWS; \
-  }
