@@ -21,6 +21,7 @@ from kvmem_core.bench.prompts import Messages, Prompts
 _START_SECONDS = 120
 _SPARE_TOKENS = 1024
 _WARM_UP_TOKENS = 64
+_LOST_TOKENS = 32  # of a stored history, in a turn that still counts as resumed
 
 
 class LlamaCpp:
@@ -32,6 +33,7 @@ class LlamaCpp:
         self._folder = folder
         self._running = contextlib.ExitStack()
         self._shape = (0, 0)
+        self._stored = 0
 
     @contextlib.contextmanager
     def _server(self, slots: int, context: int) -> Iterator[httpx.Client]:
@@ -83,6 +85,7 @@ class LlamaCpp:
         ids = self._prompts.encode_history(history)
         self._fit(1, len(ids))
         self._complete(ids)
+        self._stored = len(ids)
         self._post("/slots/0?action=save", filename="slot")
         return (self._folder / "slot").stat().st_size
 
@@ -95,7 +98,7 @@ class LlamaCpp:
         start = time.perf_counter()
         if source != "memory":
             self._post("/slots/0?action=restore", filename="slot")
-        assert self._complete(ids, tokens)["prompt_n"] < 64
+        assert self._complete(ids, tokens)["prompt_n"] < len(ids) - self._stored + _LOST_TOKENS
         return time.perf_counter() - start
 
     def decode(

@@ -47,6 +47,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--cold", type=int, nargs="*", default=[])
     parser.add_argument("--resume", type=int, nargs="*", default=[])
+    parser.add_argument("--new", type=int, nargs="*", default=[], help="also resume with so many")
     parser.add_argument("--turn", type=int, nargs="*", default=[], help="time whole turns at these")
     parser.add_argument("--decode", nargs="*", default=[])
     parser.add_argument("--tokens", type=int, default=64, help="decoded in each run")

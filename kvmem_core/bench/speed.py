@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kvmem_core.bench.contenders import GREEDY, SOURCES, Contender
-from kvmem_core.bench.prompts import Prompts
+from kvmem_core.bench.prompts import Messages, Prompts
 
 T = TypeVar("T")
 Figures = Iterator[tuple[str, list[float]]]
 
 TURN_TOKENS = 256
-_NEW_TOKENS = 32  # of a resumed turn, with the template's own
+_NEW_TOKENS = 32  # of a resumed turn
 _TOOL = {
     "name": "search_notes",
     "description": "Search the notes.",
@@ -42,6 +42,7 @@ class Workload:
     decode: Sequence[str] = ()
     tokens: int = 64  # decoded in each run
     repeats: int = 5
+    new: Sequence[int] = ()  # turns that add this many tokens are resumed from memory too
 
 
 def lengths(batch: str) -> list[int]:
@@ -68,12 +69,20 @@ def turns(contender: Contender, prompts: Prompts, work: Workload) -> Figures:
         yield f"Stored size, {length}, MiB", [contender.store(history) / 2**20]
         for source in SOURCES:
             for reply, label in replies.items():
-                # Another length each time, as real turns have.
-                questions = [prompts.passage(_NEW_TOKENS - 10 + run) for run in runs]
-                asked = [[*history, {"role": "user", "content": text}] for text in questions]
+                asked = _questions(prompts, history, _NEW_TOKENS, runs)
                 times = [contender.resume(messages, source, reply) for messages in asked]
                 yield f"{label}, {length} from {source}, ms", [1000 * s for s in times[1:]]
+        for new in work.new:
+            asked = _questions(prompts, history, new, runs)
+            times = [contender.resume(messages, "memory") for messages in asked]
+            yield f"First token, {length} + {new} from memory, ms", [1000 * s for s in times[1:]]
         contender.forget()
+
+
+def _questions(prompts: Prompts, history: Messages, tokens: int, runs: range) -> list[Messages]:
+    """Each adds about this many tokens, with the template's own. Real turns differ in length."""
+    texts = [prompts.passage(tokens - 10 + run) for run in runs]
+    return [[*history, {"role": "user", "content": text}] for text in texts]
 
 
 def decodes(contender: Contender, prompts: Prompts, work: Workload) -> Figures:
