@@ -58,7 +58,11 @@ def is_page(key: bytes, end: int) -> bool:
 
 def has_image(tokens: Tokens) -> bool:
     """Whether any id is negative. For one page, this is many times faster than `min`."""
-    return not tokens.tobytes()[3::4].isascii()
+    return not _is_text(tokens.tobytes())
+
+
+def _is_text(tokens: bytes) -> bool:
+    return tokens[3::4].isascii()
 
 
 def names_image(key: bytes) -> bool:
@@ -84,6 +88,7 @@ class Chain:
         self._buffer = np.array(tokens, "<i4")
         self._length = len(tokens)
         self._ids = [root]  # of the prefixes that end on a page boundary
+        self._page_keys: dict[int, list[bytes]] = {}  # by part. A turn asks for them several times.
         self._partial_ids: dict[int, bytes] = {}  # of the others that were asked for, by their end
 
     def __len__(self) -> int:
@@ -122,14 +127,24 @@ class Chain:
         apart = [fence.position for fence in set(self.fences) ^ set(other.fences)]
         return min([common_length(self.tokens, other.tokens), *apart])
 
+    def borrow(self, other: "Chain") -> None:
+        """Take the ids of the pages that both start with, so that only new ones are hashed."""
+        pages = min(self.shared_length(other) // PAGE, len(other._ids) - 1)
+        if pages >= len(self._ids):
+            self._ids = other._ids[: pages + 1]
+            self._page_keys = {part: keys[:pages] for part, keys in list(other._page_keys.items())}
+
     def key(self, part: int, end: int) -> bytes:
         return key_of(self.id_at(end), part)
 
     def page_keys(self, part: int, first: int, end: int) -> list[bytes]:
         """Return the keys of the full pages from number `first` up to `end`."""
-        self.id_at(end * PAGE)
-        suffix = key_of(b"", part)
-        return [prefix_id + suffix for prefix_id in self._ids[first + 1 : end + 1]]
+        keys = self._page_keys.setdefault(part, [])
+        if len(keys) < end:
+            self.id_at(end * PAGE)
+            suffix = key_of(b"", part)
+            keys += [prefix_id + suffix for prefix_id in self._ids[len(keys) + 1 : end + 1]]
+        return keys[first:end]
 
     def full_pages(self, spec: CacheSpec, position: int) -> Entries:
         """The full pages that a sequence at `position` holds."""
@@ -152,5 +167,6 @@ class Chain:
         for fence in self.fences:
             if start <= fence.position < start + len(tokens):
                 secrets += fence.secret
-        digest = _digest(prefix_id + tokens.tobytes(), secrets)
-        return digest + _IMAGE if has_image(tokens) else digest
+        data = tokens.tobytes()
+        digest = _digest(prefix_id + data, secrets)
+        return digest if _is_text(data) else digest + _IMAGE

@@ -10,7 +10,7 @@ from typing import Any
 from kvmem_core.chat.constraint.compiler import Compiler
 from kvmem_core.chat.constraint.constraint import Constraint
 from kvmem_core.chat.constraint.scalars import forget_scalars
-from kvmem_core.chat.prompt import volatile
+from kvmem_core.chat.prompt import clock, volatile
 from kvmem_core.chat.prompt.builder import PromptBuilder
 from kvmem_core.chat.prompt.encoder import Encoder
 from kvmem_core.chat.prompt.messages import call_entry
@@ -65,6 +65,7 @@ class ChatFormat:
             self._sight.forget()
         if self._compiler:
             self._compiler.forget()
+        clock.timed_lines.cache_clear()
         forget_schemas()
         forget_scalars()
         grammars.rewritten.cache_clear()

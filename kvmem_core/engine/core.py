@@ -61,6 +61,7 @@ class Core:
         self._foresight = Foresight(self.preparer)
         self.advisor = Advisor()
         self.scheduler.on_finish = self._turn_finished
+        self.runner.on_launch = self.scheduler.render_stems
         # Each is called after every forward pass, with its plan and the time when it began.
         self.observers: list[Callable[[Plan, float], None]] = []
         self._progress = Progress(config.progress)

@@ -5,7 +5,7 @@ the next decode is queued before this step's tokens have been read. That pass wr
 end of each sequence, so it can be dropped if the next plan asks for anything else.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -34,6 +34,7 @@ class Runner:
         spare = network.backend.spare_share(network.spec, budget)
         self.pages = Pages(network.spec, network.kernels, network.states, budget, allocate, spare)
         self._queued: _Queued | None = None
+        self.on_launch: Callable[[], None] = lambda: None  # called before it waits for the device
 
     def run(self, feeds: Sequence[Feed]) -> list[Iterable[Sample]]:
         """Return each feed's samples. After an error, the same feeds may be run again.
@@ -52,6 +53,7 @@ class Runner:
         if draw and self.lookahead and all(feed.ahead for feed in feeds):
             mx.async_eval(pending)
             queued = self._queue_next(feeds, output, draw)
+        self.on_launch()
         mx.eval(pending)
         drawn = {}
         if draw:

@@ -76,8 +76,11 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
-        if request.generation and request.generation.max_tokens == 1:
-            self._render_stem(request)  # there is no decoding to overlap it with
+
+    def render_stems(self) -> None:
+        """Call it once a pass is on its way. Any sooner, rendering would delay the pass."""
+        for request in self._ready():
+            self._render_stem(request)
 
     def promote(self, request: Request) -> None:
         """Run an idle prefill like a call, since a flush waits for it."""
@@ -127,7 +130,6 @@ class Scheduler:
                 request.emit(chunk)
             if feed.samples and request.first_token is None:
                 request.first_token = time.perf_counter() - request.started
-                self._render_stem(request)  # only now, so that the first token does not wait
             generation = request.generation
             if generation.over if generation else not feed.sequence.remaining:
                 self._end(request)

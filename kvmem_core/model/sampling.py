@@ -1,6 +1,7 @@
 """Sampling a batch in which each request has its own settings and its own random stream."""
 
 import collections
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from kvmem_core.options import Options
 from kvmem_core.types import TokenLogprob
 
 _GREEDY_BELOW = 1e-5
+_NONE = np.zeros(0, int)
+_NO_KEY = np.zeros(2, np.uint32)
 
 
 class Sampler:
@@ -21,11 +24,9 @@ class Sampler:
 
     def __init__(self, options: Options, prompt: Sequence[int] | np.ndarray = ()) -> None:
         self.options = options
-        penalised_prompt = prompt if options.repetition_penalty != 1 else ()
-        self._prompt = np.unique(np.asarray(penalised_prompt, int))
+        self._prompt = np.unique(prompt).astype(int) if options.repetition_penalty != 1 else _NONE
         self.greedy = options.temperature < _GREEDY_BELOW
         self.filters = not self.greedy and bool(options.top_k or options.top_p < 1)
-        self.random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
         self.counts: collections.Counter[int] = collections.Counter()
         self.penalises = options.repetition_penalty != 1 or any(
             (options.presence_penalty, options.frequency_penalty)
@@ -35,6 +36,11 @@ class Sampler:
         self._factors: Array | None = None
         self._bias: Array | None = None
         self._bias_mask: np.ndarray | None = None  # the mask that `_bias` includes
+
+    @functools.cached_property
+    def random(self) -> np.random.Generator:
+        seed = self.options.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def key(self, ahead: int = 0) -> np.ndarray:
         """Return MLX's random key for the next token, or a later one. It is the same each time."""
@@ -51,7 +57,7 @@ class Sampler:
             options.top_k or 0,
             options.top_p,
             options.min_p,
-            self.key(ahead),
+            _NO_KEY if self.greedy else self.key(ahead),
             mask,
             self._edits() if self.penalises or options.logit_bias else None,
         )

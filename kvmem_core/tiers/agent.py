@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvmem_core.cache.branch import MATCHING, RECENT, Branch
-from kvmem_core.cache.keys import Entries, Tokens
+from kvmem_core.cache.keys import Chain, Entries, Tokens
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.pool import Page
 
@@ -19,6 +19,7 @@ class ResidentBranch:
 
     agent: "ResidentAgent"
     branch: Branch
+    chain: Chain  # it may go on past the branch's tokens
     needs: Entries  # the pages of its next turn, without those of its older checkpoints
     pages: dict[bytes, Page] = field(default_factory=dict)
     superseded: bool = False  # its conversation went on with an edited history

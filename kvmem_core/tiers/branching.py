@@ -40,7 +40,7 @@ def branch_of(
     )
     if replaced:
         branch = dataclasses.replace(branch, id=replaced[0].id)
-    return ResidentBranch(agent, branch, needs), replaced
+    return ResidentBranch(agent, branch, turn.chain, needs), replaced
 
 
 def _time_of(turn: Turn) -> float:

@@ -21,6 +21,7 @@ class _Question(NamedTuple):
     digests: list[int]
     known: list[Branch]  # the nearest that memory has
     own_salt: str
+    chains: list[Chain]  # of the known branches
 
 
 class _Answer(NamedTuple):
@@ -63,13 +64,16 @@ class Lookups:
     def _question(self, turn: Turn) -> _Question:
         tag = self._residents.tag
         digests = message_digests(turn.name, tag, turn.messages, turn.rendering)
-        if agent := self._residents.agents.get(turn.name):
-            return _Question(turn, digests, agent.near(digests), agent.own_salt)
-        return _Question(turn, digests, [], "")
+        agent = self._residents.agents.get(turn.name)
+        if not agent:
+            return _Question(turn, digests, [], "", [])
+        known = agent.near(digests)
+        chains = [agent.branches[branch.id].chain for branch in known]
+        return _Question(turn, digests, known, agent.own_salt, chains)
 
     def _answer(self, question: _Question) -> _Answer:
         """This alone runs on the lookup thread."""
-        turn, digests, known, own_salt = question
+        turn, digests, known, own_salt, chains = question
         tag = self._residents.tag
         try:
             versions = {branch.id: branch.last_used for branch in known}
@@ -78,6 +82,8 @@ class Lookups:
             found = None
         salt = (found and found.agent_salt) or own_salt or self._residents.default_salt(turn.name)
         chain = Chain(root_id(tag, turn.name.namespace, salt), turn.prompt.tokens, turn.fences)
+        for other in chains:
+            chain.borrow(other)
         stored: set[bytes] = set()
 
         def available(keys: list[bytes]) -> set[bytes]:

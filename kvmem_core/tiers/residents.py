@@ -70,7 +70,9 @@ class Residents:
         for branch in found.branches:
             old = agent.branches.get(branch.id)
             if not old or old.branch.last_used < branch.last_used:
-                self._add(ResidentBranch(agent, branch, self.needs(branch)), [old] if old else [])
+                chain = branch.chain()
+                needs = chain.entries(self._pages.spec, len(branch.tokens))
+                self._add(ResidentBranch(agent, branch, chain, needs), [old] if old else [])
         return agent
 
     def commit(self, resident: ResidentBranch, replaced: list[Branch], reason: str | None) -> None:
@@ -158,7 +160,11 @@ class Residents:
     def _add(self, resident: ResidentBranch, older: list[ResidentBranch]) -> None:
         index = self._pages.index
         keys = resident.branch.entries.keys() & index.keys()
-        resident.agent.gain(resident, {key: self._pages.hold(index[key]) for key in keys})
+        if older:  # most pages only change hands
+            held = older[0].pages
+            resident.pages = {key: held.pop(key) for key in keys if held.get(key) is index[key]}
+        new = keys - resident.pages.keys()
+        resident.agent.gain(resident, {key: self._pages.hold(index[key]) for key in new})
         resident.agent.add(resident)
         self._update_lru(resident)  # it takes the place of its older version in the queue
         for old in older:

@@ -5,6 +5,7 @@ not labelled at all. A log entry, a record or an appointment has other words or 
 """
 
 import collections
+import functools
 import itertools
 import re
 from datetime import datetime, timedelta
@@ -59,18 +60,24 @@ _NEUTRAL_WORD = re.compile(
 
 def find_clocks(text: str, now: datetime) -> list[tuple[int, int]]:
     """Return the start and end of each clock in a text. `now` is in UTC."""
-    lines = list(itertools.islice(_SHORT_TIMED_LINE.finditer(text), _MOST_TIMED_LINES))
-    # Lines that differ only in their numbers are entries of a list.
-    shapes = collections.Counter(_shape(line[0]) for line in lines)
     clocks = []
-    for line in lines:
-        if shapes[_shape(line[0])] > 1:
-            continue
-        # An instruction on the same line stays, if the clock is a sentence of its own.
-        candidates = [*_SENTENCE.finditer(text, *line.span()), line]
+    for candidates in timed_lines(text):
         spans = [found.span() for found in candidates if _tells_the_time(found[0], now)]
         clocks += spans[:1]
     return clocks
+
+
+@functools.lru_cache(16)  # an agent sends the same system prompt with every turn
+def timed_lines(text: str) -> list[list[re.Match[str]]]:
+    """Return each line that may be a clock: its sentences, and then all of it.
+
+    An instruction on the same line stays where it is, if the clock is a sentence of its own.
+    """
+    lines = list(itertools.islice(_SHORT_TIMED_LINE.finditer(text), _MOST_TIMED_LINES))
+    # Lines that differ only in their numbers are entries of a list.
+    shapes = collections.Counter(_shape(line[0]) for line in lines)
+    unique = [line for line in lines if shapes[_shape(line[0])] == 1]
+    return [[*_SENTENCE.finditer(text, *line.span()), line] for line in unique]
 
 
 def _shape(line: str) -> str:

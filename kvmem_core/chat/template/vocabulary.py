@@ -110,4 +110,4 @@ def alternation(texts: Iterable[str]) -> str:
 
 # Byte-level BPE names each unprintable byte by the next code point from 256.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_BYTE_LEVEL = {256 + at: byte for at, byte in enumerate(_UNPRINTABLE)}
+_BYTE_LEVEL = [*range(256), *_UNPRINTABLE]  # with a gap, `translate` would raise at each letter
