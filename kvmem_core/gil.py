@@ -6,6 +6,7 @@ of milliseconds to render, so a 2 ms step would take about as long.
 """
 
 import contextlib
+import gc
 import math
 import sys
 from collections.abc import Iterator
@@ -38,3 +39,15 @@ def sharing_the_gil() -> Iterator[None]:
 
 def _is_ours(interval: float) -> bool:
     return math.isclose(interval, _SHORT_SECONDS, abs_tol=2e-6)  # it is kept in microseconds
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Importing, or parsing a tokenizer, makes enough objects to set off many full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -30,6 +30,7 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 def private_cache_folder(tmp_path_factory):
     """No test touches the user's own cache."""
     os.environ["KVMEM_CACHE_DIR"] = str(tmp_path_factory.mktemp("default-cache"))
+    os.environ["KVMEM_WEIGHTS_DIR"] = str(tmp_path_factory.mktemp("weights"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # servers' tokens
 
 

@@ -23,6 +23,7 @@ from kvmem_core.engine.progress import announcing_load
 from kvmem_core.engine.read_ahead import reading_ahead
 from kvmem_core.engine.request import Priority, Request, Status
 from kvmem_core.errors import EngineClosedError, QueueFullError, StorageError
+from kvmem_core.gil import collector_paused
 from kvmem_core.remote.tier import SharedTier
 from kvmem_core.store.store import Store
 from kvmem_core.threads import Background, settle
@@ -201,9 +202,9 @@ class Worker:
             stack.callback(self.shared.close)
             stack.callback(self._finish_uploads)
         with reading_ahead(self.store):
-            # These load MLX, which `import kvmem` does not.
-            from kvmem_core.engine.core import Core
-            from kvmem_core.engine.streams import worker_streams
+            with collector_paused():  # these load MLX, which `import kvmem` does not
+                from kvmem_core.engine.core import Core
+                from kvmem_core.engine.streams import worker_streams
 
             stack.enter_context(worker_streams())
             self._core = Core(model, config, self.store, self.shared, self._inbox.put)

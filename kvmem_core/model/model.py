@@ -1,12 +1,10 @@
 """A loaded model, with the fastest route through it that gives mlx-lm's own results."""
 
-import contextlib
 import functools
-import gc
 import hashlib
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from kvmem_core.backends.select import select_backend
 from kvmem_core.cache.spec import CacheSpec
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError, summary
+from kvmem_core.gil import collector_paused
 from kvmem_core.model.files import locate, sampling_defaults, weight_files
 from kvmem_core.model.fingerprint import Memo, code_hash, fingerprint, folder_stamps
 from kvmem_core.model.layer_map import LayerMap
@@ -127,11 +126,10 @@ class Model:
     def _load_files(self) -> None:
         """A large tokenizer takes as long to parse as the weights take to read."""
         config = self._config
-        with _collector_paused(), ThreadPoolExecutor(1, "kvmem-tokenizer") as thread:
+        code_hash()  # now: beside the tokenizer, each file that it reads would wait for the GIL
+        with collector_paused(), ThreadPoolExecutor(1, "kvmem-tokenizer") as thread:
             tokenizer = thread.submit(_load_tokenizer, self.folder, config.trust_remote_code)
-            if self.backend.moves_weights:
-                wait([tokenizer])  # both need the GIL, and would only slow each other
-            self.weights = shared_weights(self.folder, config, self.backend)
+            self.weights = shared_weights(self.folder, config, self.backend, tokenizer.exception)
             if config.wire_weights:
                 self.backend.wire(self.weights)
         self.tokenizer = tokenizer.result()
@@ -191,18 +189,6 @@ class Model:
             if self.backend.has_shortcuts(route.mixed):
                 yield replace(route, shortcuts=True)
             yield route
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing a tokenizer makes a list for each merge, which sets off many full collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

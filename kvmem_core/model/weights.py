@@ -6,24 +6,27 @@ import glob
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
-from kvmem_core.backends.interface import Backend
+from kvmem_core.backends.interface import Backend, Source
 from kvmem_core.backends.shared.rebind import mix_in, rebind
 from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
 from kvmem_core.model import recurrent, rope, seam, smolvlm
 from kvmem_core.model.files import WEIGHTS_PATTERN, weight_files
-from kvmem_core.model.fingerprint import folder_stamps
+from kvmem_core.model.fingerprint import code_hash, folder_stamps
 from kvmem_core.model.images import ImageRows, showing
 from kvmem_core.model.layer_map import dtype_name
+
+Wait = Callable[[], object]
 
 _loaded: weakref.WeakValueDictionary[str, "Weights"] = weakref.WeakValueDictionary()
 _loading = threading.Lock()
@@ -52,7 +55,7 @@ class _Trunk:
 class Weights:
     """The module, with our attention and the backend's weight products in it."""
 
-    def __init__(self, folder: Path, config: Config, backend: Backend) -> None:
+    def __init__(self, folder: Path, config: Config, backend: Backend, wait: Wait) -> None:
         with _without_strays(folder) as view:
             module, self.settings = utils.load_model(
                 view,
@@ -62,15 +65,13 @@ class Weights:
             )
         if config.adapter_path:
             module = _with_adapter(module, config.adapter_path)
-        if not backend.moves_weights:
-            mx.eval(module)
         self.module = module
         self.nbytes, self.dtype = _size_and_dtype(module)
         self._lock = threading.Lock()
         self._replaced: list[tuple[Any, mx.array]] | None = None  # found by the first call
         for submodule in module.modules():
             rope.attach(submodule)
-        self._switch = backend.adopt(module)
+        self._switch = backend.adopt(module, _source(folder, config), wait)
         mx.eval(module)  # RoPE tables too: a lazy array cannot cross threads
         for submodule in module.modules():
             rebind(submodule, scaled_dot_product_attention=seam.attention)
@@ -113,12 +114,20 @@ class Weights:
                 layer["weight"] = weight
 
 
-def shared_weights(folder: Path, config: Config, backend: Backend) -> Weights:
+def shared_weights(folder: Path, config: Config, backend: Backend, wait: Wait) -> Weights:
     """Load a model's weights, unless an open engine has these very files loaded."""
     files = folder_stamps(folder, config.adapter_path)
     key = repr((files, config.trust_remote_code, backend.name))
     with _loading:
-        return _loaded.get(key) or _loaded.setdefault(key, Weights(folder, config, backend))
+        return _loaded.get(key) or _loaded.setdefault(key, Weights(folder, config, backend, wait))
+
+
+def _source(folder: Path, config: Config) -> Source | None:
+    if not config.disk_budget:
+        return None
+    files = folder_stamps(folder, config.adapter_path)
+    code = code_hash(), mx.__version__, mlx_lm.__version__, config.trust_remote_code
+    return Source(folder, repr((files, code)))
 
 
 def _classes(config: dict[str, Any]) -> tuple[Any, Any]:

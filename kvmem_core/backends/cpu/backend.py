@@ -1,6 +1,6 @@
 """The backend for Linux CPUs, where MLX's own build is too slow to serve a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -9,9 +9,11 @@ import numpy as np
 from kvmem_core.backends.cpu import target
 from kvmem_core.backends.cpu.group import CpuKernels
 from kvmem_core.backends.cpu.layers import accelerate
+from kvmem_core.backends.cpu.memory import Arena
 from kvmem_core.backends.cpu.replay.replayer import TapeReplayer
+from kvmem_core.backends.cpu.saved import SavedPanels
 from kvmem_core.backends.cpu.states import CpuStates
-from kvmem_core.backends.interface import Array, Backend, Span, Switch
+from kvmem_core.backends.interface import Array, Backend, Source, Span, Switch
 from kvmem_core.backends.shared.weights import left_to_mlx
 from kvmem_core.cache.spec import PAGE, Field, GroupSpec
 
@@ -21,7 +23,6 @@ class CpuBackend(Backend):
 
     name = "cpu"
     shortcuts = "any recurrent layers, and the operations between products"
-    moves_weights = True
     prefill_chunk = 256
     long_context = 4096
     replays = True
@@ -33,8 +34,15 @@ class CpuBackend(Backend):
     def kernels(self, spec: GroupSpec) -> CpuKernels:
         return CpuKernels(spec)
 
-    def adopt(self, module: Any) -> Switch:
-        return accelerate(module)
+    def adopt(self, module: Any, source: Source | None, wait: Callable[[], object]) -> Switch:
+        """Weights are read a matrix at a time, or the model would be in memory twice."""
+        saved = SavedPanels(*source) if source else None
+        arena = Arena(saved.load() if saved else None)
+        wait()
+        switch = accelerate(module, arena)
+        if saved and not arena.filled:
+            saved.save(arena.parts)
+        return switch
 
     def adopt_tower(self, module: Any) -> None:
         accelerate(module).shortcuts = True

@@ -139,7 +139,7 @@ _STAND_INS = {
 }
 
 
-def accelerate(model: Any) -> Switch:
+def accelerate(model: Any, arena: Arena | None = None) -> Switch:
     """Change this instance in place. Its activations become float32.
 
     Moved weights are no longer among `model.parameters()`, so read their dtype first.
@@ -148,7 +148,9 @@ def accelerate(model: Any) -> Switch:
     for module in model.modules():
         empty = {n: c for n, c in module.items() if isinstance(c, nn.Module) and not c}
         dict.update(module, {name: copy.copy(child) for name, child in empty.items()})
-    arena, switch, mixtures = Arena(), Switch(), list(expert_layers(model))
+    arena = arena or Arena()
+    switch = Switch()
+    mixtures = list(expert_layers(model))
     for module in {id(module): module for module in model.modules()}.values():
         if type(module) in _STAND_INS and _is_covered(module):  # a subclass may differ
             _move(module, _Panels(module, arena, switch))
@@ -159,6 +161,7 @@ def accelerate(model: Any) -> Switch:
             mix_in(module, _Mixture)
             vars(module)["_stages"] = [[x._weights.stack for x in layers] for layers in stages]
     mx.eval(model.parameters())
+    mx.clear_cache()  # until now, each layer's buffers have served the next
     release_freed()
     return switch
 
@@ -168,7 +171,6 @@ def _move(module: Any, weights: _Panels) -> None:
     mix_in(module, _STAND_INS[type(module)])
     for name in weights.names if isinstance(module, _Moved) else ():
         del module[name]
-    mx.clear_cache()  # or MLX would keep the freed buffers, and the model be there twice
 
 
 def _is_covered(module: Any) -> bool:

@@ -48,8 +48,9 @@ class Matrix:
             unit = np.dtype(f"u{4 if array is weight else array.dtype.size}")
             field = memory[..., end - size : end].view(unit).reshape(panels, groups, -1, PANEL)
             self._fields.append(field.transpose(0, 3, 1, 2))
-            rows = np.ascontiguousarray(array.view(mx.uint8)).view(unit)
-            fill_panels(memory, end - size, rows.reshape(self.outputs, groups, -1))
+            if not arena.filled:  # else a lazy array is never read
+                rows = np.ascontiguousarray(array.view(mx.uint8)).view(unit)
+                fill_panels(memory, end - size, rows.reshape(self.outputs, groups, -1))
         form: Dense | Grouped | Microscaled = Dense(name) if scales is None else Grouped(bits, name)
         if scales is not None and biases is None:
             form = Microscaled()

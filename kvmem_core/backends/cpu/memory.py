@@ -33,17 +33,24 @@ def release_freed() -> None:
 
 
 class Arena:
-    """Zeroed arrays laid end to end, so that small matrices get huge pages too."""
+    """Zeroed arrays laid end to end, so that small matrices get huge pages too.
 
-    def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+    Given what another arena's `parts` held, it hands the same arrays out again, already filled.
+    """
+
+    def __init__(self, saved: NDArray[np.uint8] | None = None) -> None:
+        self.filled = saved is not None
+        self.parts: list[NDArray[np.uint8]] = []
+        self._free = np.empty(0, np.uint8) if saved is None else saved
 
     def take(self, *shape: int) -> NDArray[np.uint8]:
         size = math.prod(shape)
-        if size > len(self._free):
-            self._free = mapped(max(size, _CHUNK))
-        taken, self._free = self._free[:size], self._free[-(-size // 64) * 64 :]
-        return taken.reshape(shape)
+        padded = -(-size // 64) * 64
+        if padded > len(self._free) and not self.filled:
+            self._free = mapped(max(padded, _CHUNK))
+        self.parts.append(self._free[:padded])
+        self._free = self._free[padded:]
+        return self.parts[-1][:size].reshape(shape)
 
 
 class HostStorage:

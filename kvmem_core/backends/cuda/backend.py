@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -11,7 +11,7 @@ from kvmem_core.backends.cuda import driver, layers, linear, nvrtc, paged, pinne
 from kvmem_core.backends.cuda.group import CudaKernels
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
 from kvmem_core.backends.cuda.states import CudaStates
-from kvmem_core.backends.interface import Backend, Switch
+from kvmem_core.backends.interface import Backend, Source, Switch
 from kvmem_core.backends.memory import usable
 from kvmem_core.backends.shared.weights import left_to_mlx
 from kvmem_core.cache.spec import CacheSpec, Field, GroupSpec
@@ -44,7 +44,8 @@ class CudaBackend(Backend):
     def kernels(self, spec: GroupSpec) -> CudaKernels:
         return CudaKernels(spec)
 
-    def adopt(self, module: Any) -> Switch:
+    def adopt(self, module: Any, source: Source | None, wait: Callable[[], object]) -> Switch:
+        mx.eval(module)
         switch = layers.accelerate(module, driver.current_device())
         if layers.leaves_quantized_weights(module):
             log.warning(

@@ -7,7 +7,7 @@ from kvmem_core.backends.interface.attention import (
     Span,
     to_numpy,
 )
-from kvmem_core.backends.interface.backend import Backend, Replayer, Run, Switch, Verdict
+from kvmem_core.backends.interface.backend import Backend, Replayer, Run, Source, Switch, Verdict
 from kvmem_core.backends.interface.recurrence import (
     Rule,
     State,
@@ -29,6 +29,7 @@ __all__ = [
     "Replayer",
     "Rule",
     "Run",
+    "Source",
     "Span",
     "State",
     "StatePass",

@@ -6,7 +6,8 @@ import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import mlx.core as mx
 
@@ -46,6 +47,13 @@ class Switch:
     shortcuts = False
 
 
+class Source(NamedTuple):
+    """Where weights come from."""
+
+    folder: Path
+    version: str  # changes with anything that could change them
+
+
 class Replayer(Protocol):
     takes_chunks: bool  # whether it replays longer passes too, with kernels of their own
 
@@ -71,8 +79,6 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     # What the shortcuts take over from MLX, for `kvmem doctor`.
     shortcuts = ""
-    # Whether `adopt` copies the weights out of MLX. It then reads them itself, a matrix at a time.
-    moves_weights = False
     # Prompt tokens in one step: enough to keep the device busy.
     prefill_chunk: int
     # A shorter chunk for steps in which other agents decode, where a full one would stall them.
@@ -122,8 +128,13 @@ class Backend(abc.ABC):
     def kernels(self, spec: GroupSpec) -> GroupKernels:
         """Make empty page pools for one group of layers, with attention over them."""
 
-    def adopt(self, module: Any) -> Switch:
-        """Move an mlx-lm module's weight products to this backend, in place."""
+    def adopt(self, module: Any, source: Source | None, wait: Callable[[], object]) -> Switch:
+        """Read a lazy module's weights, and move its products to this backend, in place.
+
+        With no `source`, keep nothing on disk. Another thread parses the tokenizer meanwhile, so
+        `wait` for it before any long work that needs the GIL.
+        """
+        mx.eval(module)
         return Switch()
 
     def adopt_tower(self, module: Any) -> None:

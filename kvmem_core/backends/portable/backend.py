@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvmem_core.backends import device
-from kvmem_core.backends.interface import Backend, Switch, Verdict
+from kvmem_core.backends.interface import Backend, Source, Switch, Verdict
 from kvmem_core.backends.memory import wiring
 from kvmem_core.backends.memory.allowance import Resident
 from kvmem_core.backends.portable.group import METHODS, PortableKernels
@@ -35,10 +35,10 @@ class PortableBackend(Backend):
     def kernels(self, spec: GroupSpec) -> PortableKernels:
         return PortableKernels(spec, functools.partial(self._choose, spec))
 
-    def adopt(self, module: Any) -> Switch:
+    def adopt(self, module: Any, source: Source | None, wait: Callable[[], object]) -> Switch:
         if device.kind() == "cuda":
             widen_narrow_rope(module)
-        return Switch()
+        return super().adopt(module, source, wait)
 
     def states(self, fields: Sequence[Field]) -> ArrayStates:
         return ArrayStates(fields)
