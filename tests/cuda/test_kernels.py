@@ -17,6 +17,7 @@ from kvmem_core.backends.cuda.storage import locate
 from kvmem_core.cache.spec import GroupSpec
 from kvmem_core.model.sampling import Draw, Row, Sampler
 from kvmem_core.options import Options
+from tests.kernels import cases
 from tests.kernels.cases import assert_matches_portable, run
 from tests.kernels.recurrent_cases import assert_matches_numpy
 
@@ -45,11 +46,17 @@ def test_attention(keys, latent):
     assert_matches_portable(kernels, 2, passes=[(130, 3), (1, 1), (5, 1)])
 
 
-@pytest.mark.parametrize("turns", [0, 1000], ids=["whole", "halves"])
-def test_tiles_of_either_height_may_end_inside_a_token(monkeypatch, turns):
-    monkeypatch.setattr(paged, "_FEW_TURNS", turns)
+def test_tiles_may_end_inside_a_token():
     kernels = CudaKernels(GroupSpec(1, 1, 64, 64, "float16", 4))
     assert_matches_portable(kernels, 3, passes=[(380, 3), (7, 1), (2, 6)], longest=8)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_more_splits_than_one_batch_of_loads_are_merged(device, monkeypatch, bits):
+    monkeypatch.setattr(cases, "SLOTS", 110)
+    wide = dataclasses.replace(device, processors=132)
+    kernels = CudaKernels(GroupSpec(1, 1, 64, 64, "bfloat16", bits), wide)
+    assert_matches_portable(kernels, 1, passes=[(6600,), (2,)], longest=2)
 
 
 @pytest.mark.parametrize("keys, window", [(64, None), (192, 100)])

@@ -16,7 +16,6 @@ from kvmem_core.cache.spec import PAGE, GroupSpec
 
 _ROWS = 16
 _ITEM_INTS = 12
-_FEW_TURNS = 3  # pages for each warp
 _WAVES = 4  # where one wave cannot hold a batch, enough of them that the last matters little
 
 
@@ -143,15 +142,12 @@ class PagedAttention:
 
     def _tiles(self, tables: Sequence[SpanTable]) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
         """Cut spans by query rows. Returns the first fields of `Item`, and the pages seen."""
-        # One block merges a tile's splits, so while blocks are to spare, half a tile is quicker.
-        halves = sum(-(-2 * table.count * self._group // _ROWS) * table.pages for table in tables)
-        height = _ROWS // 2 if halves <= _FEW_TURNS * self._warps * self._wave else _ROWS
         tiles: list[tuple[int, ...]] = []
         pages, slots = [], 0
         for table in tables:
             total = table.count * self._group
-            for row in range(0, total, height):
-                rows = min(height, total - row)
+            for row in range(0, total, _ROWS):
+                rows = min(_ROWS, total - row)
                 first = self._spec.first_page(table.start + row // self._group)
                 pages.append((table.start + (row + rows - 1) // self._group) // PAGE + 1 - first)
                 tiles.append((table.row, table.start, row, rows, first, first, slots))

@@ -17,6 +17,7 @@ from kvmem_core.backends.cuda.jit import Blocks, Kernel, compile_ahead
 # Values of CUDA's enumerations.
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE = 1, 2, 2
 _MAX_DYNAMIC_SHARED, _PROGRAMMATIC_SERIALIZATION = 8, 6
+_QUEUED_BYTES = 64 << 10  # a longer copy from ordinary memory may wait for the stream
 _MOST_ARGUMENTS = 512  # CUDA allows them 4 KiB
 
 
@@ -109,7 +110,8 @@ class Stream:
     def upload(self, address: int, array: np.ndarray) -> None:
         """Queue a copy. The driver takes the bytes of an ordinary array before it returns."""
         source, size = array.tobytes(), c_size_t(array.nbytes)  # quicker than asking its address
-        driver.queue("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self._stream)
+        call = driver.queue if array.nbytes <= _QUEUED_BYTES else driver.call
+        call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, self._stream)
 
     def download(self, address: int, array: np.ndarray) -> None:
         """Wait for all that is queued, and fill `array`."""

@@ -6,6 +6,7 @@ KERNEL(const int* tokens, PARAMETERS(0) uint4* out, int rows, int inputs) {
   await_inputs();
   Matrix matrix = ARRAYS(0);
   matrix.skip(min(max(tokens[blockIdx.x], 0), rows - 1), inputs);
+  out += blockIdx.x * inputs / 8;
   for (int piece = threadIdx.x; piece * PIECE < inputs; piece += blockDim.x) {
     Piece p;
     UNROLL for (int i = 0; i < WORDS; i++) p.words[i] = matrix.weights[piece * WORDS + i];
@@ -15,7 +16,7 @@ KERNEL(const int* tokens, PARAMETERS(0) uint4* out, int rows, int inputs) {
     auto whole = [](u32 two) { return fma_pair(two, pair(GAIN, GAIN), SIGNS); };
     UNROLL for (int i = 0; i < PIECE / 8; i++) {
       uint4 w = p.eight(i);
-      out[(blockIdx.x * inputs + piece * PIECE) / 8 + i] = {whole(w.x), whole(w.y), whole(w.z), whole(w.w)};
+      out[piece * PIECE / 8 + i] = {whole(w.x), whole(w.y), whole(w.z), whole(w.w)};
     }
   }
 }

@@ -1,7 +1,7 @@
 // Joins the splits of each context that paged.cu attended to, in a fixed order, and normalizes.
 //
 // It has the same blocks as that kernel. Those of one tile share out its rows, a warp to each.
-// As a launch of its own, this takes a third as long as in the last block to finish.
+// A launch of its own is quicker than leaving this to the last block that finishes.
 
 #include "fragments.cuh"
 #include "splits.cuh"
@@ -27,7 +27,9 @@ DEVICE float4 merge(const Partial* from, int splits, int channel, const T* sinks
     peak = top;
     total = total * decay + own.y * weight;
     sums = {sums.x * decay, sums.y * decay, sums.z * decay, sums.w * decay};
-    UNROLL for (int s = 0; s < BATCH; s++) add_weighted(sums, parts[s], __shfl_sync(ALL_LANES, weight, s));
+    UNROLL for (int s = 0; s < BATCH; s++) {
+      add_weighted(sums, parts[s], __shfl_sync(ALL_LANES, weight, s));
+    }
   }
   UNROLL for (int d = 16; d; d /= 2) total += __shfl_xor_sync(ALL_LANES, total, d);
   float n = normalizer(peak, total, sinks, query_head);
@@ -38,14 +40,16 @@ KERNEL(const T* sinks, const int* table, const Partial* partials, After, T* out,
   const Item item = ((const Item*)table)[blockIdx.x / KV_HEADS];
   int warps = blockDim.x / 32, first = item.split * warps + threadIdx.x / 32;
   if (first >= item.rows) return;
+  if (!has_sinks) sinks = nullptr;
   await_inputs();
   partials += (blockIdx.x - item.split * KV_HEADS) * ROWS;
   ROLLED for (int own = first; own < item.rows; own += item.splits * warps) {
     u32 row = item.first_row + own, query_head = blockIdx.x % KV_HEADS * GROUP + row % GROUP;
     T* to = out + (i64(item.span_row + row / GROUP) * KV_HEADS * GROUP + query_head) * VALUE_DIM;
     ROLLED for (int base = 0; base < VALUE_DIM; base += 128) {
-      int channel = min(base + int(threadIdx.x) % 32 * 4, VALUE_DIM - 4);  // spare lanes repeat the last
-      float4 x = merge(partials + own, item.splits, channel, has_sinks ? sinks : nullptr, query_head);
+      // Spare lanes repeat the last channels.
+      int channel = min(base + int(threadIdx.x) % 32 * 4, VALUE_DIM - 4);
+      float4 x = merge(partials + own, item.splits, channel, sinks, query_head);
       *(uint2*)(to + channel) = {pair(x.x, x.y), pair(x.z, x.w)};
     }
   }

@@ -124,7 +124,9 @@ DEVICE void packed_scores(float (&scores)[8][4], const uint4* queries, const Sta
     }
   }
   UNROLL for (int i = 0; i < 8; i++) {
-    UNROLL for (int e = 0; e < 4; e++) scores[i][e] = fmaf(scores[i][e], code_gain(i), offsets[e & 2]);
+    UNROLL for (int e = 0; e < 4; e++) {
+      scores[i][e] = fmaf(scores[i][e], code_gain(i), offsets[e & 2]);
+    }
   }
 }
 
@@ -200,7 +202,8 @@ DEVICE void exact_sums(float (&sums)[VALUE_TILES][4], const uint4 (&weights)[4],
       UNROLL for (int j = 0; j < CODES; j++) {
         u32 halves = j % 2 ? 0x7632 : 0x5410;
         u32 lowering = pair(1 / sum_gain(j), 1 / sum_gain(j));  // to the packed pages' measure
-        mma(sums[tile + j], FOLD_VALUES ? scale_columns(weights[k], lowering, lowering) : weights[k],
+        uint4 p = FOLD_VALUES ? scale_columns(weights[k], lowering, lowering) : weights[k];
+        mma(sums[tile + j], p,
             __byte_perm(rows[0].pairs[j / 2], rows[1].pairs[j / 2], halves),
             __byte_perm(rows[2].pairs[j / 2], rows[3].pairs[j / 2], halves));
       }

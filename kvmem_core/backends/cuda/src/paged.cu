@@ -70,8 +70,10 @@ struct Queries {
     UNROLL for (int n = 0; n < 2 * COUNT; n++) {
       int step = n / 2 * WARPS + threadIdx.x / 32, own = threadIdx.x % 32 / 4 + n % 2 * 8;
       if (step >= KEY_STEPS || own >= item.rows) continue;
-      u32 row = item.first_row + own, channel = step * 16 + threadIdx.x % 4 * 4;
-      halves[n / 2][n % 2] = from.load<uint2>(item.span_row + row / GROUP, head * GROUP + row % GROUP, channel);
+      u32 row = item.first_row + own;
+      int token = item.span_row + row / GROUP;
+      int channel = step * 16 + threadIdx.x % 4 * 4;
+      halves[n / 2][n % 2] = from.load<uint2>(token, head * GROUP + row % GROUP, channel);
     }
   }
 
@@ -163,7 +165,9 @@ DEVICE void join_warps(const Shared& shared, const Item& item, Partial* partials
     u32 row = i / QUADS, channel = i % QUADS * 4;
     float peak = LOWEST, total = 0;
     float4 sums = {};
-    UNROLL for (int warp = 0; warp < WARPS; warp++) peak = fmaxf(peak, shared.warps[warp].partials[row].peak);
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+      peak = fmaxf(peak, shared.warps[warp].partials[row].peak);
+    }
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
       const Partial& from = shared.warps[warp].partials[row];
       float weight = power_of_two(from.peak - peak);
@@ -176,7 +180,8 @@ DEVICE void join_warps(const Shared& shared, const Item& item, Partial* partials
 }
 
 KERNEL(const T* query_data, const T* keys, const T* values, void* exact, const void* packed,
-       const int* table, Partial* partials, After, Token, float scale, int head_tokens, int appends) {
+       const int* table, Partial* partials, After, Token, float scale, int head_tokens,
+       int appends) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *(Shared*)memory;
   const Item item = ((const Item*)table)[blockIdx.x / KV_HEADS];

@@ -43,7 +43,7 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
   return d;
 }
 
-// Starts copying to shared memory. If the bytes are not `wanted`, it writes zeros and reads nothing.
+// Starts copying to shared memory. Bytes that are not `wanted` become zeros, unread.
 template <int BYTES>
 DEVICE void copy_async(u32 to, const void* from, bool wanted = true) {
   if constexpr (BYTES == 16) {

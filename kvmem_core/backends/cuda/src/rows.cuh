@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 #define EACH_ELEMENT(i, size) \
-  _Pragma("unroll 1") for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < size; i += gridDim.x * THREADS)
+  ROLLED for (u32 i = blockIdx.x * THREADS + threadIdx.x; i < size; i += gridDim.x * THREADS)
 
 // A norm's weights were last read a whole pass ago, so no cache has them any more.
 template <int SIZE, class V>

@@ -1,4 +1,4 @@
-// Adds up the sums of blocks that each had a share of a product's inputs (matmul.cu), in a fixed order.
+// Adds up, in a fixed order, the sums of the blocks of matmul.cu that shared a product's inputs.
 //
 // A thread takes four outputs of one token. As a launch of its own, this is quicker than having the
 // last block to finish do it: that takes a fence, and leaves all the adding to one processor.

@@ -59,7 +59,7 @@ struct Piece {
 
   DEVICE u32 two(int index) const {
     u32 both = codes(index);
-    // mxfp4's codes are floats, whose bits become the lowest of the exponent and the first after it.
+    // mxfp4's codes are floats: their bits end the exponent, and begin the fraction.
     if (MICROSCALED) both = (both & 0x00070007) << (BF16 ? 6 : 9) | (both & 0x00080008) << 12;
     if (LIFTED) both = fma_pair(both, LIFT, SIGNS);
     return fma_pair(both, scale, bias);
@@ -68,9 +68,11 @@ struct Piece {
   // A pair of codes, each in the low bits of its half.
   DEVICE u32 codes(int index) const {
     if constexpr (BITS == 4) {
-      u32 even = words[index / 4] & 0x0f0f0f0f, odd = words[index / 4] >> 4 & 0x0f0f0f0f, both;
-      // A selector of 8 repeats a byte's top bit, which gives a zero.
-      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(both) : "r"(even), "r"(odd), "r"(0x8480 + index % 4 * 0x101));
+      u32 even = words[index / 4] & 0x0f0f0f0f;
+      u32 odd = words[index / 4] >> 4 & 0x0f0f0f0f;
+      u32 picks = 0x8480 + index % 4 * 0x101;  // an 8 repeats a byte's top bit, which gives a zero
+      u32 both;
+      asm("prmt.b32 %0, %1, %2, %3;" : "=r"(both) : "r"(even), "r"(odd), "r"(picks));
       return both;
     } else if constexpr (BITS == 8) {
       return __byte_perm(words[index / 2], 0, index % 2 ? 0x4342 : 0x4140);
@@ -120,7 +122,9 @@ struct Result {
       *(uint2*)to = {low, high};
       return;
     }
-    ROLLED for (int i = 0; i < min(4, outputs - output); i++) to[i].bits = (i < 2 ? low : high) >> i % 2 * 16;
+    ROLLED for (int i = 0; i < min(4, outputs - output); i++) {
+      to[i].bits = (i < 2 ? low : high) >> i % 2 * 16;
+    }
   }
 };
 
