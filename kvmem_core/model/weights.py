@@ -22,7 +22,7 @@ from kvmem_core.config import Config
 from kvmem_core.errors import UnsupportedModelError
 from kvmem_core.model import recurrent, rope, seam, smolvlm
 from kvmem_core.model.files import WEIGHTS_PATTERN, weight_files
-from kvmem_core.model.fingerprint import code_hash, folder_stamps
+from kvmem_core.model.fingerprint import code_hash, folder_stamps, stamps
 from kvmem_core.model.images import ImageRows, showing
 from kvmem_core.model.layer_map import dtype_name
 
@@ -56,6 +56,7 @@ class Weights:
     """The module, with our attention and the backend's weight products in it."""
 
     def __init__(self, folder: Path, config: Config, backend: Backend, wait: Wait) -> None:
+        source = _source(folder, config)  # before any file is opened, in case one is replaced
         with _without_strays(folder) as view:
             module, self.settings = utils.load_model(
                 view,
@@ -71,7 +72,7 @@ class Weights:
         self._replaced: list[tuple[Any, mx.array]] | None = None  # found by the first call
         for submodule in module.modules():
             rope.attach(submodule)
-        self._switch = backend.adopt(module, _source(folder, config), wait)
+        self._switch = backend.adopt(module, source, wait)
         mx.eval(module)  # RoPE tables too: a lazy array cannot cross threads
         for submodule in module.modules():
             rebind(submodule, scaled_dot_product_attention=seam.attention)
@@ -125,7 +126,7 @@ def shared_weights(folder: Path, config: Config, backend: Backend, wait: Wait) -
 def _source(folder: Path, config: Config) -> Source | None:
     if not config.disk_budget:
         return None
-    files = folder_stamps(folder, config.adapter_path)
+    files = folder_stamps(folder, config.adapter_path), stamps(weight_files(folder))
     code = code_hash(), mx.__version__, mlx_lm.__version__, config.trust_remote_code
     return Source(folder, repr((files, code)))
 

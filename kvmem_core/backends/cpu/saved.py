@@ -69,9 +69,12 @@ class SavedPanels:
     def _write(self, parts: Sequence[Bytes]) -> None:
         digest = xxhash.xxh3_128()
         prefix = f"{self._model}-"  # so that a later save deletes what a crash leaves
-        with tempfile.NamedTemporaryFile(suffix=_SUFFIX, prefix=prefix, dir=folder()) as file:
-            for part in parts:
-                digest.update(part.data)
-                file.write(part.data)
-            file.flush()
-            os.link(file.name, folder() / f"{self._name}-{digest.hexdigest()}{_SUFFIX}")
+        descriptor, partial = tempfile.mkstemp(_SUFFIX, prefix, folder())
+        try:
+            with open(descriptor, "wb") as file:
+                for part in parts:
+                    digest.update(part.data)
+                    file.write(part.data)
+            os.replace(partial, folder() / f"{self._name}-{digest.hexdigest()}{_SUFFIX}")
+        finally:
+            Path(partial).unlink(missing_ok=True)
