@@ -12,6 +12,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import urllib.request
 from pathlib import Path
 
@@ -42,6 +43,18 @@ def environment(url):
     return os.environ | QUIET | {k: v.replace("unused", KEY) for k, v in variables.items()}
 
 
+def greedy_copy(model, folder):
+    """The recipes set no temperature, and a sampled reply may leave the tool's result out."""
+    from kvmem_core.model.files import locate
+
+    folder.mkdir()
+    for path in locate(str(model)).iterdir():
+        if path.name != "generation_config.json":
+            (folder / path.name).symlink_to(path)
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    return str(folder)
+
+
 def check(python, names, model, folder):
     """Run the recipes. Returns, by name, the history's length and the next turn's usage."""
     from tests.server.running import in_process
@@ -51,6 +64,8 @@ def check(python, names, model, folder):
         assert server.wait() == 0
 
     with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        model = greedy_copy(model, Path(scratch, "model"))
         server = stack.enter_context(in_process(model, folder, KVMEM_API_KEY=KEY))
         variables = environment(server.url)
         programs, histories = {}, {}
