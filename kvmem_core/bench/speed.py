@@ -67,15 +67,15 @@ def turns(contender: Contender, prompts: Prompts, work: Workload) -> Figures:
             continue
         history = prompts.briefing(length)[:1]
         yield f"Stored size, {length}, MiB", [contender.store(history) / 2**20]
+        for new in work.new:  # first, while the history is still in memory
+            asked = _questions(prompts, history, new, runs)
+            times = [contender.resume(messages, "memory") for messages in asked]
+            yield f"First token, {length} + {new} from memory, ms", [1000 * s for s in times[1:]]
         for source in SOURCES:
             for reply, label in replies.items():
                 asked = _questions(prompts, history, _NEW_TOKENS, runs)
                 times = [contender.resume(messages, source, reply) for messages in asked]
                 yield f"{label}, {length} from {source}, ms", [1000 * s for s in times[1:]]
-        for new in work.new:
-            asked = _questions(prompts, history, new, runs)
-            times = [contender.resume(messages, "memory") for messages in asked]
-            yield f"First token, {length} + {new} from memory, ms", [1000 * s for s in times[1:]]
         contender.forget()
 
 

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from kvmem_core.cache import keys
 from kvmem_core.cache.branch import Branch, message_digests
-from kvmem_core.cache.keys import Chain
+from kvmem_core.cache.keys import Chain, Fence
 from kvmem_core.cache.naming import Name
 from kvmem_core.cache.prefix import longest_prefix
+from kvmem_core.cache.spec import PAGE
 from tests.cache.fake import DENSE, RECURRENT, WINDOWED
 
 TOKENS = np.arange(1000, dtype=np.int32)
@@ -70,3 +72,33 @@ def test_digests_follow_the_messages_up_to_the_reply():
     assert digests("a", "b") == digests("a") == digests("a", "b", "c")[:1]
     assert digests("a", "b", "c")[2] != digests("a", "x", "c")[2]
     assert digests("a") != digests("a", name=Name("other", "a"))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_borrowed_ids_are_those_that_hashing_gives(seed):
+    rng = np.random.default_rng(seed)
+    tokens = rng.integers(-1, 300, 7 * PAGE + 9, dtype=np.int32)
+    edited = tokens[: rng.integers(PAGE, len(tokens))].copy()
+    edited[rng.integers(len(edited)) :] += rng.integers(2)
+
+    def chain(tokens):
+        fences = [Fence(int(rng.integers(4)) * PAGE + 63, "user")] if rng.random() < 0.3 else []
+        return b"a" if rng.random() < 0.9 else b"b", tokens, tuple(fences)
+
+    other, arguments = Chain(*chain(edited)), chain(tokens)
+    other.page_keys(0, 0, rng.integers(len(edited) // PAGE + 1))
+    borrowing, hashing = Chain(*arguments), Chain(*arguments)
+    borrowing.borrow(other)
+    for part in (0, 1):
+        assert borrowing.page_keys(part, 0, 7) == hashing.page_keys(part, 0, 7)
+
+
+def test_a_chain_that_borrows_hashes_only_its_new_pages(monkeypatch):
+    tokens = np.arange(9 * PAGE, dtype=np.int32)
+    earlier, later = Chain(b"root", tokens[: 7 * PAGE + 5]), Chain(b"root", tokens)
+    earlier.page_keys(0, 0, 7)
+    hashed, digest = [], keys._digest
+    monkeypatch.setattr(keys, "_digest", lambda *args: hashed.append(args) or digest(*args))
+    later.borrow(earlier)
+    later.page_keys(0, 0, 9)
+    assert len(hashed) == 2

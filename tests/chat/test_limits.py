@@ -103,7 +103,8 @@ def test_forgotten_text_is_in_no_cache():
 
     def request(secret):
         tools = [tool("t", a={"type": "string", "pattern": secret}, b={"enum": [secret]})]
-        prompt = model.prompt([user(secret)], tools=tools, stop=secret)
+        system = {"role": "system", "content": f"It is 09:26. {secret}"}
+        prompt = model.prompt([system, user(secret)], tools=tools, stop=secret)
         model.format.constraint(prompt)
         model.format.parser(prompt)
 

@@ -8,9 +8,10 @@ import pytest
 
 from kvmem import Engine
 from kvmem_core.backends.cuda import matmul
-from kvmem_core.backends.cuda.replay import program
+from kvmem_core.backends.cuda.replay import program, replayer
 from kvmem_core.backends.cuda.replay.recording import Frame
 from kvmem_core.backends.cuda.replay.replayer import GraphReplayer
+from kvmem_core.backends.cuda.replay.table import JobQueue
 from kvmem_core.backends.cuda.replay.trace import trace
 from kvmem_core.engine import speculation
 from tests.helpers import check, follow_up, inside, together
@@ -85,6 +86,20 @@ def test_chunks_of_near_lengths_share_one_graph(tiny, architecture):
     assert long in ([64], [96])  # a hybrid stops at the page's end, for a checkpoint
     with mx.stream(mx.cpu):
         assert max(map(exact_stock(folder).error, prompts, replies)) < 0.02
+
+
+def test_a_request_traces_nothing_and_seals_its_pages_between_replays(tiny, tmp_path, monkeypatch):
+    folder, prompt = tiny("qwen3", dtype="float16"), conversation(text(140, 1), "so")
+    start = functools.partial(Engine, folder, cache_dir=tmp_path, kernels="cuda", speculate=False)
+    start().close()  # so that the next start skips the probe, which would trace
+    started, launch = [], JobQueue.start
+    monkeypatch.setattr(JobQueue, "start", lambda *a: started.append(a[1].name) or launch(*a))
+    with start() as engine:
+        monkeypatch.setattr(replayer, "trace", None)
+        reply = ask(engine, prompt, max_tokens=2)
+    assert any("seal" in name for name in started)
+    with mx.stream(mx.cpu):
+        assert exact_stock(folder).error(prompt, reply) < 0.06  # the second token reads 4-bit pages
 
 
 def test_a_graph_outlives_a_resize_of_the_pools(tiny):
