@@ -56,6 +56,12 @@ def test_a_long_prompt_is_counted_in_small_pieces(encoded):
     assert count == len(model.prompt([user(text)]).tokens)
 
 
+def test_a_long_document_that_fits_is_tokenized_once(encoded):
+    document = " ".join(map(str, range(25_000)))
+    family("qwen2_5").format.prompt([user(document)], Options.parse({}), 262_144)
+    assert len(document) < sum(encoded) < 1.1 * len(document)
+
+
 def test_reasoning_that_the_template_drops_does_not_count():
     messages = [*ASK, assistant("<think>" + "1," * 300_000 + "</think>Yes."), *ASK]
     assert len(family("qwen3").format.prompt(messages, Options(), CONTEXT).tokens) < 100

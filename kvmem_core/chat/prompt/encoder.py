@@ -110,8 +110,8 @@ class Encoder:
         known = {s: tokens for s in repeats if (tokens := cache.get(s)) is not None}
         room = limit - sum(len(tokens) * repeats[s] for s, tokens in known.items())
         for batch in _batches(stretch for stretch in repeats if stretch not in known):
-            # A character is at most four tokens, so a shorter stretch fits for sure.
-            doubtful = [s for s in batch if len(s) > max(_BATCH_CHARS, room / 4)]
+            # Counting first doubles the work. A byte is at most one token, so most texts skip it.
+            doubtful = [s for s in batch if _has_more_bytes(s, max(4 * _BATCH_CHARS, room))]
             if room < 0 or self.surely_exceeds(doubtful, room):
                 raise TooManyTokensError
             for stretch, tokens in self._encode_afresh(batch).items():
@@ -233,6 +233,10 @@ class Encoder:
         twin.add_tokens(list(renamed.values()))
         ids = ((twin.token_to_id(added.content), token) for token, added in renamed.items())
         return twin, {new: token for new, token in ids if new is not None}
+
+
+def _has_more_bytes(text: str, limit: float) -> bool:
+    return len(text) > limit or len(text.encode(errors="surrogatepass")) > limit
 
 
 def _piece_edges(text: str) -> list[int]:
