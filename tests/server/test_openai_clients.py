@@ -57,7 +57,8 @@ def autogen_client(url):
 
 
 def group_chat(url):
-    config = autogen.LLMConfig(SETTINGS | {"base_url": url, "price": [0, 0]})
+    # AG2 does not send an entry's own temperature, and a sampled reply may be wrong.
+    config = autogen.LLMConfig(SETTINGS | {"base_url": url, "price": [0, 0]}, temperature=0)
     quiet = {"human_input_mode": "NEVER", "code_execution_config": False}
     user = autogen.UserProxyAgent("user", **quiet)
     agents = [
